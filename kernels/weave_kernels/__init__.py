@@ -1,0 +1,1 @@
+"""Private kernels of weave_fusion: tensors in, tensors out."""
