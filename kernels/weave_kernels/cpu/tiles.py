@@ -1,0 +1,98 @@
+"""Moves runs of tokens between tensors of either layout and dense `[tokens, pitch]` tiles that stay in cache."""
+
+from typing import NamedTuple
+
+from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine, transpose_block
+
+
+class Strided(NamedTuple):
+    """A `[batch, tokens, groups, channels]` tensor in which either the channels or the tokens are adjacent."""
+
+    data: Pointer
+    batch: int
+    token: int
+    group: int
+    channel: int
+
+
+class Run(NamedTuple):
+    """Steps `start` to `start + count` of one direction over a map."""
+
+    start: int
+    count: int  # type: ignore[assignment]
+    height: int
+    width: int
+    by_column: bool
+    backwards: bool
+
+
+@inline
+def plan_run(start: int, most: int, height: int, width: int, directions: int, group: int) -> Run:
+    count = min(most, height * width - start)
+    return Run(
+        start, count, height, width, (directions == 4) & (group % 2 == 1), (directions > 1) & (2 * group >= directions)
+    )
+
+
+@inline
+def token_at(run: Run, index: int) -> int:
+    step = run.start + index
+    if run.by_column:
+        step = step % run.height * run.width + step // run.height
+    return run.height * run.width - 1 - step if run.backwards else step
+
+
+@inline
+def select(x: Strided, batch: int, group: int, channel: int) -> Strided:
+    return Strided(x.data + (batch * x.batch + group * x.group + channel * x.channel), 0, x.token, 0, x.channel)
+
+
+@inline
+def clear(target: Pointer, count: int) -> None:
+    """`count` is a multiple of `LANES`."""
+    for index in range(0, count, LANES):
+        target[index] = splat(0.0)
+
+
+@inline
+def copy(target: Pointer, source: Pointer, count: int) -> None:
+    if count < LANES:
+        for index in range(count):
+            target[index] = source[index]
+    else:
+        for index in range(0, count, LANES):
+            start = min(index, count - LANES)
+            target[start] = load(source, start)
+
+
+@subroutine
+def transpose(target: Pointer, target_pitch: int, source: Pointer, source_pitch: int, rows: int, columns: int) -> None:
+    """`rows` and `columns` describe the source. The last blocks overlap their neighbours instead of being masked."""
+    if rows < LANES or columns < LANES:
+        for row in range(rows):
+            for column in range(columns):
+                target[column * target_pitch + row] = source[row * source_pitch + column]
+        return
+    for first_row in range(0, rows, LANES):
+        for first_column in range(0, columns, LANES):
+            row, column = min(first_row, rows - LANES), min(first_column, columns - LANES)
+            into, out_of = target + (column * target_pitch + row), source + (row * source_pitch + column)
+            transpose_block(into, target_pitch, out_of, source_pitch)
+
+
+@subroutine
+def read_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) -> None:
+    if x.channel == 1:
+        for index in range(run.count):
+            copy(tile + index * pitch, x.data + token_at(run, index) * x.token, channels)
+    else:
+        transpose(tile, pitch, x.data + run.start, x.channel, channels, run.count)
+
+
+@subroutine
+def write_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) -> None:
+    if x.channel == 1:
+        for index in range(run.count):
+            copy(x.data + token_at(run, index) * x.token, tile + index * pitch, channels)
+    else:
+        transpose(x.data + run.start, x.channel, tile, pitch, run.count, channels)

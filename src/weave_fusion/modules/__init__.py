@@ -1,0 +1,1 @@
+"""Layers: SS2D, WMF, the baseline fusions and the necks."""

@@ -1,0 +1,1 @@
+"""Operators: validation, the plain definitions, registration with PyTorch, and the choice of back end."""

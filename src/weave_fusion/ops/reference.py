@@ -1,0 +1,79 @@
+"""The selective scan in plain PyTorch: the definition that every kernel is tested against.
+
+    u, delta      [batch, height, width, groups, channels]
+    B, C          [batch, height, width, groups, states]
+    A             [groups, channels, states]
+    skip, bias    [groups, channels]
+
+The map is one sequence. With 1 direction every group reads it row by row. With 2 or 4 there is one group for each:
+rows, then their reverse; or rows, columns, then the reverse of each.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from weave_kernels.interface import ScanInputs
+
+Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def state_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def advance(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
+    """One token: the new `[batch, groups, channels, states]` state, and the output."""
+    state = torch.exp(dt.unsqueeze(3) * A) * state + (dt * u).unsqueeze(3) * B.unsqueeze(2)
+    return state, (state * C.unsqueeze(2)).sum(3)
+
+
+def token_by_token(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
+    """`advance` along the first axis of dt, u, B and C: the last state, and every output."""
+    outputs = []
+    for token in zip(dt, u, B, C, strict=True):
+        state, y = advance(state, A, *token)
+        outputs.append(y)
+    return state, torch.stack(outputs)
+
+
+def to_sequences(x: Tensor, directions: int) -> Tensor:
+    """`[batch, height, width, groups, ...]` to `[batch, tokens, groups, ...]`, each group in its order of reading."""
+    if directions == 1:
+        return x.flatten(1, 2)
+    maps = [x[:, :, :, k].transpose(1, 2) if directions == 4 and k % 2 else x[:, :, :, k] for k in range(directions)]
+    return torch.stack(
+        [m.flatten(1, 2).flip(1) if 2 * k >= directions else m.flatten(1, 2) for k, m in enumerate(maps)], 2
+    )
+
+
+def to_maps(x: Tensor, directions: int, height: int, width: int) -> Tensor:
+    """The inverse of `to_sequences`: reading the transposed map in the same way puts every token back."""
+    batch, _, groups, size = x.shape
+    return to_sequences(x.reshape(batch, width, height, groups, size), directions).reshape(
+        batch, height, width, groups, size
+    )
+
+
+def scan(inputs: ScanInputs, recurrence: Recurrence = token_by_token) -> tuple[Tensor, Tensor]:
+    """The output, shaped like u, and the last state, both in float32 or wider."""
+    u, delta, A, B, C, skip, bias = (x.to(state_dtype(inputs.u)) for x in inputs.tensors)
+    dt = F.softplus(delta + bias) if inputs.softplus else delta + bias
+    sequences = (to_sequences(x, inputs.directions).transpose(0, 1) for x in (dt, u, B, C))
+    last, y = recurrence(A.new_zeros(u.shape[0], *A.shape), A, *sequences)
+    return to_maps(y.transpose(0, 1), inputs.directions, u.shape[1], u.shape[2]) + skip * u, last
+
+
+def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
+    for output, value in zip((y, last), scan(inputs), strict=True):
+        output.copy_(value)
+
+
+def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
+    _, pull_back, *_ = torch.func.vjp(
+        lambda *tensors: scan(inputs.with_tensors(tensors)), *(x.to(dy.dtype) for x in inputs.tensors)
+    )
+    for gradient, value in zip(gradients, pull_back((dy, dlast)), strict=True):
+        gradient.copy_(value)
