@@ -1,0 +1,66 @@
+"""DCNv3 (Wang et al., CVPR 2023) in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+POINTS = 9
+GROUP_WIDTH = 16
+
+
+def deformable_sample(values: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
+    """Per pixel and group, the weighted sum of nine bilinear samples of `values`, with zeros outside the map.
+
+    Point p lies at (x, y) = (p // 3 - 1, p % 3 - 1) from the pixel, plus its offset.
+
+    Args:
+        values: `[B, H, W, groups, C]`.
+        offsets: `[B, H, W, groups, 9, 2]`, as (dx, dy) in pixels.
+        weights: `[B, H, W, groups, 9]`.
+    """
+    _, height, width, groups, _ = values.shape
+    dtype = torch.promote_types(values.dtype, torch.float32)  # Half precision cannot tell neighbouring pixels apart.
+    maps = rearrange(values, "b h w g c -> (b g) c h w").to(dtype).contiguous()
+    dx, dy = rearrange(offsets, "b h w g p xy -> xy p (b g) h w").contiguous().to(dtype)
+    masks = rearrange(weights, "b h w g p -> p (b g) 1 h w").contiguous().to(dtype)
+
+    point = torch.arange(POINTS, device=values.device).view(-1, 1, 1, 1)
+    x = dx + (point // 3 + torch.arange(width, device=values.device) - 0.5)
+    y = dy + (point % 3 + torch.arange(height, device=values.device)[:, None] - 0.5)
+    grids = torch.stack([x * (2 / width) - 1, y * (2 / height) - 1], dim=-1)
+
+    # A point at a time: a third of the time and a ninth of the memory of sampling all at once.
+    total = torch.zeros_like(maps)
+    for grid, mask in zip(grids.unbind(), masks.unbind(), strict=True):
+        total.addcmul_(F.grid_sample(maps, grid, align_corners=False), mask)
+    return rearrange(total, "(b g) c h w -> b h w g c", g=groups).to(values.dtype)
+
+
+class DCNv3(nn.Module):
+    """A deformable 3x3 convolution on `[B, H, W, C]`, then a projection if the width changes."""
+
+    def __init__(self, channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.groups = channels // GROUP_WIDTH
+        self.input_proj = nn.Linear(channels, channels)
+        self.query_conv = nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
+        self.query_norm = nn.LayerNorm(channels, eps=1e-6)
+        self.offset = nn.Linear(channels, self.groups * POINTS * 2)
+        self.mask = nn.Linear(channels, self.groups * POINTS)
+        self.output_proj = nn.Linear(channels, channels)
+        self.narrow = nn.Linear(channels, out_channels, bias=False) if channels != out_channels else nn.Identity()
+        for projection in (self.input_proj, self.output_proj):
+            nn.init.xavier_uniform_(projection.weight)
+            nn.init.zeros_(projection.bias)
+        for parameter in (*self.offset.parameters(), *self.mask.parameters()):
+            nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query = F.gelu(self.query_norm(self.query_conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)))
+        sampled = deformable_sample(
+            self.input_proj(x).unflatten(-1, (self.groups, GROUP_WIDTH)),
+            self.offset(query).unflatten(-1, (self.groups, POINTS, 2)),
+            self.mask(query).unflatten(-1, (self.groups, POINTS)).softmax(-1),
+        )
+        return self.narrow(self.output_proj(sampled.flatten(-2)))

@@ -1,0 +1,23 @@
+"""The convolution and norm that most blocks are made of."""
+
+from collections import OrderedDict
+
+from torch import nn
+
+
+def conv_norm(
+    channels: int,
+    out_channels: int,
+    kernel: int,
+    stride: int = 1,
+    groups: int = 1,
+    activation: nn.Module | None = None,
+    momentum: float = 0.1,
+) -> nn.Sequential:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv=nn.Conv2d(channels, out_channels, kernel, stride, kernel // 2, groups=groups, bias=False),
+        norm=nn.BatchNorm2d(out_channels, momentum=momentum),
+    )
+    if activation is not None:
+        layers["activation"] = activation
+    return nn.Sequential(layers)

@@ -1,0 +1,23 @@
+"""The network's input convention: BGR, 0 to 255, less a mean."""
+
+import torch
+from torch import Tensor, nn
+
+MEAN_BGR = (104.0, 117.0, 123.0)
+
+
+def channel_constant(values: tuple[float, ...]) -> Tensor:
+    """A per-channel value for a module to hold: it follows `.to()`, but stays out of weight files."""
+    return nn.Buffer(torch.tensor(values).view(-1, 1, 1), persistent=False)
+
+
+class Normalize(nn.Module):
+    """RGB `[B, H, W, 3]` from 0 to 255, of any type, to the network's channels-last `[B, 3, H, W]`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean = channel_constant(MEAN_BGR)
+
+    def forward(self, rgb: Tensor) -> Tensor:
+        planes = [plane - mean for plane, mean in zip(rgb.unbind(-1)[::-1], self.mean, strict=True)]
+        return torch.stack(planes, dim=-1).permute(0, 3, 1, 2)

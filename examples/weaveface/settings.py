@@ -1,0 +1,86 @@
+"""What defines a network and a training run. Free of torch, so that the command starts quickly."""
+
+import math
+from dataclasses import dataclass
+
+from weaveface.errors import InputError
+
+PAPER_SIZE = (640, 480)
+DEFAULT_THRESHOLD = 0.5
+BENCHMARK_THRESHOLD = 0.02
+MAX_MEGAPIXELS = 8.3  # A 4K frame, and more than the largest view of the multi-scale test.
+
+
+def require_range(name: str, value: float, low: float, high: float = math.inf) -> None:
+    if not (low <= value <= high and math.isfinite(value)):
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise InputError(f"{name} must be {bounds}, not {value}")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The architecture. The defaults are the paper's; `neck` to `init` are arguments of `weave_fusion`'s necks."""
+
+    backbone: str = "eresnet"
+    neck: str = "bifpn"
+    fusion: str = "weave"
+    width: int = 64
+    layers: int | None = None
+    divisor: int = 2
+    scans: int = 2
+    init: str = "paper"
+
+    def __post_init__(self) -> None:
+        if self.layers is None:
+            object.__setattr__(self, "layers", 3 if self.neck == "bifpn" else 1)
+        require_range("layers", self.layers or 0, 1, 32)
+        require_range("width", self.width, 64, 1024)
+        if self.width % 64:
+            raise InputError(f"width must be a multiple of 64, not {self.width}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything besides the data and the architecture that decides a run's result. The defaults are the paper's."""
+
+    epochs: int = 450
+    minutes: float | None = None  # a time budget, in place of `epochs`
+    batch_size: int = 32  # over all processes
+    size: int = 640
+    lr: float = 1e-3
+    weight_decay: float = 0.01
+    decay_scans: bool = True  # False spares `weave_fusion.no_decay_parameters`, as Mamba does
+    crop_scales: tuple[float, ...] = (0.3, 0.45, 0.6, 0.8, 1.0)
+    pretrained: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("epochs", self.epochs, 1)
+        require_range("batch size", self.batch_size, 1, 65536)
+        require_range("size", self.size, 64, 4096)
+        require_range("lr", self.lr, 1e-9, 1)
+        require_range("weight decay", self.weight_decay, 0, 1)
+        require_range("seed", self.seed, 0, 2**32 - 1)
+        if self.minutes is not None:
+            require_range("minutes", self.minutes, 0.001)
+        for scale in self.crop_scales:
+            require_range("a crop scale", scale, 0.01, 1)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a run is carried out. These may change when it resumes."""
+
+    cpu: bool = False  # even where there is a GPU
+    precision: str | None = None  # by default fp32 on a CPU; bf16 on a GPU that has it, else fp16
+    cache: bool = False
+    workers: int | None = None
+    validate_every: int = 10  # epochs
+    save_seconds: float = 120
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, "fp32", "bf16", "fp16"):
+            raise InputError(f"precision must be fp32, bf16 or fp16, not {self.precision!r}")
+        require_range("workers", self.workers or 0, 0, 256)
+        require_range("epochs between validations", self.validate_every, 1)
+        require_range("seconds between checkpoints", self.save_seconds, 0)

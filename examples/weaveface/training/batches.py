@@ -1,0 +1,119 @@
+"""The stream of training batches. Each sample follows from the seed and its place in the stream alone."""
+
+from collections.abc import Generator, Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from weaveface.errors import InputError
+from weaveface.images import read_ahead, read_image
+from weaveface.settings import Recipe
+from weaveface.training.augment import crop_points, draw_colours, draw_crop, render
+from weaveface.training.dataset import Example
+
+MAX_CACHE_SHARE = 0.8
+
+
+class Batch(NamedTuple):
+    """The network's input, the `[faces, 14]` box and landmarks (or NaN) of all its faces, and each face's image."""
+
+    images: Tensor
+    faces: Tensor
+    owners: Tensor
+
+
+class _Plan(NamedTuple):
+    pixels: Tensor
+    windows: Tensor
+    colours: Tensor
+    faces: Tensor
+    owners: Tensor
+
+
+def _packed(image: Image.Image) -> np.ndarray:
+    return np.asarray(image.convert("RGBA")).view(np.int32).ravel()
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, length: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, 0]).permutation(length)
+
+
+def _starts(examples: Sequence[Example]) -> np.ndarray:
+    return np.cumsum([0, *(example.width * example.height for example in examples)])
+
+
+def decode_all(examples: Sequence[Example], device: torch.device, local_processes: int = 1) -> Tensor:
+    """Every image end to end on `device`, at four bytes a pixel: the cache that `batches` can crop from."""
+    starts = _starts(examples)
+    on_gpu = device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available / local_processes
+    if (needed := 4 * int(starts[-1])) > MAX_CACHE_SHARE * free:
+        raise InputError(f"the cache needs {needed / 1e9:.1f} GB of the {free / 1e9:.1f} GB free on {device}")
+    pixels = torch.empty(int(starts[-1]), dtype=torch.int32, device=device)
+    decoded = read_ahead(lambda each: torch.tensor(_packed(read_image(each.path))), examples, psutil.cpu_count())
+    for start, end, image in zip(starts[:-1], starts[1:], decoded, strict=True):
+        pixels[start:end] = image.result()
+    return pixels
+
+
+class _Planner(Dataset):
+    """The host's share of a batch: the random draws, the labels and, without a cache, the decoded crops."""
+
+    def __init__(self, examples: Sequence[Example], recipe: Recipe, cached: bool) -> None:
+        self.examples, self.recipe = examples, recipe
+        self.cache_starts = _starts(examples) if cached else None
+
+    def __getitem__(self, places: range) -> _Plan | InputError:
+        try:
+            return self._plan(places)
+        except InputError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
+            return error
+
+    def _plan(self, places: range) -> _Plan:
+        pixels, windows, colours, faces = [np.zeros(0, np.int32)], [], [], []
+        for place in places:
+            epoch, turn = divmod(place, len(self.examples))
+            index = _epoch_order(self.recipe.seed, epoch, len(self.examples))[turn]
+            path, width, height, points = self.examples[index]
+            rng = np.random.default_rng([self.recipe.seed, place, 1])
+            crop = draw_crop(points, width, height, self.recipe.crop_scales, rng)
+            if self.cache_starts is None:
+                start, row_step = sum(map(len, pixels)), crop.width
+                region = (crop.left, crop.top, crop.left + crop.width, crop.top + crop.height)
+                pixels.append(_packed(read_image(path).crop(region)))
+            else:
+                start, row_step = self.cache_starts[index] + crop.top * width + crop.left, width
+            windows.append((start, row_step, crop.width, crop.height, crop.mirrored))
+            colours.append(draw_colours(rng))
+            faces.append(crop_points(points, crop, self.recipe.size).reshape(-1, 14))
+        owners = np.repeat(np.arange(len(faces)), list(map(len, faces)))
+        arrays = (np.concatenate(pixels), np.array(windows, np.int64), np.stack(colours), np.concatenate(faces), owners)
+        return _Plan(*map(torch.from_numpy, arrays))
+
+
+def batches(
+    examples: Sequence[Example],
+    recipe: Recipe,
+    places: Iterable[range],
+    device: torch.device,
+    cache: Tensor | None = None,
+    workers: int = 0,
+) -> Generator[Batch, None, None]:
+    """An augmented batch on `device` for each range of `places` in the endless stream of shuffled epochs."""
+    planner = _Planner(examples, recipe, cached=cache is not None)
+    for plan in DataLoader(
+        planner, batch_size=None, sampler=places, num_workers=workers, pin_memory=device.type == "cuda"
+    ):
+        if isinstance(plan, InputError):
+            raise plan
+        pixels, windows, colours, faces, owners = (
+            tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan
+        )
+        yield Batch(render(pixels if cache is None else cache, windows, colours, recipe.size), faces, owners)

@@ -1,0 +1,68 @@
+"""A run's checkpoint: a weights file that also holds the optimiser's state, by parameter name, and the run's own."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from weaveface.errors import InputError
+from weaveface.model.network import WeaveFace
+from weaveface.settings import Config, Recipe
+from weaveface.weights import read_file, reading, write_file
+
+
+@dataclass
+class RunState:
+    """How far a run has come. The schedule and every random draw follow from these and the recipe."""
+
+    data: str  # the labels' fingerprint
+    step: int = 0
+    seconds: float = 0.0
+    scaler: dict[str, Any] = field(default_factory=dict)  # float16's loss scale
+    losses: list[dict[str, float]] = field(default_factory=list)
+    validations: list[dict[str, float]] = field(default_factory=list)
+
+
+class Checkpoint(NamedTuple):
+    weights: dict[str, Tensor]
+    moments: dict[str, Tensor]
+    state: RunState
+
+
+def save_checkpoint(
+    path: Path, network: WeaveFace, optimizer: torch.optim.Optimizer, recipe: Recipe, state: RunState
+) -> None:
+    moments = {
+        f"optimizer/{name}/{kind}": value
+        for name, parameter in network.named_parameters()
+        for kind, value in optimizer.state.get(parameter, {}).items()
+    }
+    write_file(path, network, moments, {"recipe": asdict(recipe), "run": asdict(state)})
+
+
+def read_checkpoint(path: Path, config: Config, recipe: Recipe, data: str) -> Checkpoint:
+    """Refuses a checkpoint of other settings or labels: going on from it would give neither run's result."""
+    network, moments, header = read_file(path)
+    with reading(path, "a training checkpoint"):
+        state = RunState(**header["run"])
+        its_recipe = Recipe(**header["recipe"] | {"crop_scales": tuple(header["recipe"]["crop_scales"])})
+    saved = asdict(network.config) | asdict(its_recipe) | {"labels": state.data}
+    asked = asdict(config) | asdict(recipe) | {"labels": data}
+    if changes := [f"{key} {saved[key]}, now {value}" for key, value in asked.items() if saved[key] != value]:
+        raise InputError(
+            f"{path} belongs to another run ({'; '.join(changes)}): repeat its settings, or train into another folder"
+        )
+    return Checkpoint(network.state_dict(), moments, state)
+
+
+def restore_moments(optimizer: torch.optim.Optimizer, network: WeaveFace, moments: Mapping[str, Tensor]) -> None:
+    parameters = dict(network.named_parameters())
+    for key, value in moments.items():
+        _, name, kind = key.split("/")
+        parameter = parameters[name]
+        # The fused step walks a parameter and its moments by address, so they must share their layout.
+        placed = value.to(parameter.device) if kind == "step" else torch.empty_like(parameter).copy_(value)
+        optimizer.state[parameter][kind] = placed

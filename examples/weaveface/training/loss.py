@@ -1,0 +1,74 @@
+"""Anchor matching, hard-negative mining and the loss, for a whole batch and without reading a value on the host."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from weaveface.model.anchors import corners, encode_boxes, encode_landmarks
+from weaveface.model.network import Predictions
+
+POSITIVE_IOU = 0.35
+BEST_ANCHOR_IOU = 0.2
+NEGATIVES_PER_POSITIVE = 7
+BOX_WEIGHT = 2.0
+TERMS = ("class", "box", "landmarks")
+
+
+def _iou(boxes: Tensor, anchors: Tensor) -> Tensor:
+    """`[boxes, anchors]`, in a third of the memory that torchvision's `box_iou` takes."""
+    x1, y1, x2, y2 = boxes[:, :, None].unbind(1)
+    left, top, right, bottom = corners(anchors[:, :2], anchors[:, 2:]).T.contiguous()
+    shared = (x2.minimum(right) - x1.maximum(left)).relu_().mul_((y2.minimum(bottom) - y1.maximum(top)).relu_())
+    return shared.div_(((x2 - x1) * (y2 - y1) + anchors[:, 2].square()).sub_(shared))
+
+
+def match(boxes: Tensor, owners: Tensor, anchors: Tensor, images: int) -> Tensor:
+    """`[images, anchors]`: the row of `boxes` that each anchor must predict, or -1 for background.
+
+    The faces of all images lie in one list, so a crowd in one image costs the others nothing.
+    """
+    iou = _iou(boxes, anchors)
+    best_iou, best_anchor = iou.max(1, keepdim=True)
+    # Adding 1 makes a face's best anchor positive, and gives that face the first claim on it.
+    iou.scatter_(1, best_anchor, best_iou + (best_iou >= BEST_ANCHOR_IOU))
+    # One maximum finds the best IoU and its face: positive floats order as their bits do, with the face below them.
+    claims = (
+        iou.view(torch.int32).long().bitwise_left_shift_(32).add_(torch.arange(len(iou), device=iou.device)[:, None])
+    )
+    best = claims.new_zeros(images, len(anchors)).scatter_reduce_(0, owners[:, None].expand_as(claims), claims, "amax")
+    return torch.where((best >> 32).int().view(torch.float32) >= POSITIVE_IOU, best & 0xFFFFFFFF, -1)
+
+
+def _smooth_l1(predicted: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+    """Summed over the `counted` anchors. The targets of the others may be NaN."""
+    return F.smooth_l1_loss(predicted, torch.where(counted[..., None], target, predicted.detach()), reduction="sum")
+
+
+def detection_loss(
+    predictions: Predictions,
+    anchors: Tensor,
+    faces: Tensor,
+    owners: Tensor,
+    total: Callable[[Tensor], Tensor] = lambda counts: counts,
+) -> Tensor:
+    """The three weighted `TERMS`, whose sum is the loss. `total` adds up counts over processes that share the batch."""
+    boxes, logits, landmarks = (each.float() for each in predictions)
+    matched = match(faces[:, :4], owners, anchors, len(boxes))
+    positive = matched >= 0
+    targets = F.embedding(matched + 1, F.pad(faces, (0, 0, 1, 0), value=torch.nan))
+    has_landmarks = ~targets[..., 4].isnan()
+
+    margin = logits[..., 1] - logits[..., 0]
+    entropy = F.softplus(torch.where(positive, -margin, margin))
+    hardest_first = entropy.masked_fill(positive, 0).sort(descending=True, stable=True).values
+    quota = NEGATIVES_PER_POSITIVE * positive.sum(1, keepdim=True)
+    mined = torch.arange(len(anchors), device=anchors.device) < quota
+
+    sums = [
+        (entropy * positive + hardest_first * mined).sum(),
+        BOX_WEIGHT * _smooth_l1(boxes, encode_boxes(targets[..., :4], anchors), positive),
+        _smooth_l1(landmarks, encode_landmarks(targets[..., 4:], anchors), has_landmarks),
+    ]
+    return torch.stack(sums) / total(torch.stack([positive, positive, has_landmarks]).sum((1, 2))).clamp(min=1)

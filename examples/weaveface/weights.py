@@ -1,0 +1,82 @@
+"""Weight files: safetensors whose metadata holds a format version and the architecture."""
+
+import json
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from weaveface.authors import from_authors_state
+from weaveface.errors import InputError
+from weaveface.files import write_atomically
+from weaveface.model.network import WeaveFace
+from weaveface.settings import Config
+
+FORMAT_VERSION = 1
+TORCH_SUFFIXES = (".pth", ".pt")
+
+
+def write_file(path: Path, network: WeaveFace, tensors: Mapping[str, Tensor], entries: Mapping[str, Any]) -> None:
+    """Writes the network with more `tensors`, whose names have a slash, and more metadata `entries`."""
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        raise InputError(f"{path}: weights are saved as safetensors, so the name should end in .safetensors")
+    header = {"format_version": FORMAT_VERSION, "config": asdict(network.config), **entries}
+    tensors = {name: tensor.contiguous() for name, tensor in {**network.state_dict(), **tensors}.items()}
+    write_atomically(path, safetensors.torch.save(tensors, {"weaveface": json.dumps(header)}))
+
+
+@contextmanager
+def reading(path: Path, expected: str) -> Iterator[None]:
+    """Turns what a damaged or foreign file causes into an error that names the file."""
+    path.open("rb").close()
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} is damaged, or holds objects besides tensors, which are not safe to load") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (SafetensorError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, EOFError) as error:
+        raise InputError(f"{path} is not {expected} ({type(error).__name__}: {str(error)[:300]})") from None
+
+
+def read_file(path: Path) -> tuple[WeaveFace, dict[str, Tensor], dict[str, Any]]:
+    """The inverse of `write_file`."""
+    with reading(path, "a WeaveFace weights file"), safe_open(path, "pt") as file:
+        header = json.loads((file.metadata() or {})["weaveface"])
+        if (version := header["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"format version {version} is newer than this release reads: upgrade weave-fusion")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        network = WeaveFace(Config(**header["config"]))
+        network.load_state_dict({name: tensors.pop(name) for name in list(tensors) if "/" not in name})
+    return network, tensors, header
+
+
+def save(network: WeaveFace, path: str | os.PathLike[str]) -> None:
+    """Writes the weights and the architecture to a safetensors file, atomically."""
+    write_file(Path(path), network, {}, {})
+
+
+def is_finite(network: WeaveFace) -> bool:
+    return bool(torch.cat([tensor.flatten().float() for tensor in network.state_dict().values()]).isfinite().all())
+
+
+def load(path: str | os.PathLike[str]) -> WeaveFace:
+    """The network, on the CPU in eval mode, from our weights or checkpoint file or from a `.pth` of the authors'."""
+    path = Path(path)
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        with reading(path, "a checkpoint of the authors' WeaveFace with EResNet"):
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            network = from_authors_state(state.get("state_dict", state))
+    else:
+        network = read_file(path)[0]
+    if not is_finite(network):
+        raise InputError(f"{path} holds weights that are NaN or infinite")
+    return network.eval()
