@@ -30,15 +30,15 @@ Workers = Annotated[int, Option(min=0, help="Image-loading processes for each pr
 
 
 class Precision(StrEnum):
-    fp32 = "fp32"
-    bf16 = "bf16"
-    fp16 = "fp16"
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
 
 
 @contextmanager
-def _session(precision: Precision = Precision.fp32) -> Iterator[Accelerator]:
+def _session(precision: Precision = Precision.FP32) -> Iterator[Accelerator]:
     """Joins torchrun's other processes, if there are any, and turns a fault in the input into one line."""
-    mixed = "no" if precision == Precision.fp32 else precision.value
+    mixed = "no" if precision == Precision.FP32 else precision.value
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision=mixed)
     try:
         yield accelerator
@@ -62,16 +62,16 @@ def train(
     val: Annotated[Path | None, Option(help="Validation data, given like DATA.", exists=True)] = None,
     val_images: Images = None,
     val_every: Annotated[int, Option(min=1, help="Epochs between validations. The last epoch has one too.")] = 10,
-    wmf: Annotated[Wmf, Option(help="The mode of swap_neck, or none for the plain BiFPN.")] = Wmf.replace,
+    wmf: Annotated[Wmf, Option(help="The mode of swap_neck, or none for the plain BiFPN.")] = Wmf.REPLACE,
     pretrained: Annotated[bool, Option(help="Start from timm's ImageNet backbone, downloaded once.")] = True,
     image_size: Annotated[int, Option(min=128, max=4096, help="A multiple of 128.")] = 512,
     epochs: Annotated[int, Option(min=1)] = 100,
     batch_size: Annotated[int, Option(min=1, help="Images per step, over all processes.")] = 16,
-    optimizer: Annotated[Optimizer, Option(help="AdamW, or SGD with momentum 0.9.")] = Optimizer.adamw,
+    optimizer: Annotated[Optimizer, Option(help="AdamW, or SGD with momentum 0.9.")] = Optimizer.ADAMW,
     lr: Annotated[float, Option(min=0, help="The peak learning rate.")] = 2e-3,
     weight_decay: Annotated[float, Option(min=0)] = 4e-5,
     scales: Annotated[tuple[float, float], Option(help="The least and most random zoom.")] = (0.5, 1.5),
-    precision: Precision = Precision.fp32,
+    precision: Precision = Precision.FP32,
     workers: Workers = 2,
     seed: Annotated[int, Option(min=0, max=2**32 - 1)] = 0,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out, with the same options.")] = False,

@@ -108,7 +108,8 @@ def score(labels: Labels, found: list[list[Detection]]) -> dict[str, float | Non
 
 def draw(photo: Photo, detections: list[Detection], threshold: float, path: Path) -> None:
     image = pil_to_tensor(photo.open())
-    if shown := [detection for detection in detections if detection.score >= threshold]:
+    # The best comes first, and is drawn last so that no other label covers its own.
+    if shown := [detection for detection in reversed(detections) if detection.score >= threshold]:
         boxes = box_convert(torch.tensor([detection.xywh for detection in shown]), "xywh", "xyxy")
         captions = [f"{detection.name} {detection.score:.2f}" for detection in shown]
         image = draw_bounding_boxes(image, boxes, captions, "yellow", width=2, label_colors="black", fill_labels=True)

@@ -13,9 +13,9 @@ COARSEST_STRIDE = 128
 
 
 class Wmf(StrEnum):
-    replace = "replace"
-    gated = "gated"
-    none = "none"
+    REPLACE = "replace"
+    GATED = "gated"
+    NONE = "none"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,6 @@ class Architecture:
         finest_anchors = (self.image_size // 2**config.min_level) ** 2 * config.num_scales * len(config.aspect_ratios)
         config.max_detection_points = min(config.max_detection_points, finest_anchors * config.num_classes)
         detector = EfficientDet(config, pretrained_backbone=pretrained)
-        if self.wmf == Wmf.none:
+        if self.wmf == Wmf.NONE:
             return detector
-        return swap_neck(detector, mode="gated" if self.wmf == Wmf.gated else "replace")
+        return swap_neck(detector, mode="gated" if self.wmf == Wmf.GATED else "replace")

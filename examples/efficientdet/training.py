@@ -30,8 +30,8 @@ MAX_GRADIENT_NORM = 10.0
 
 
 class Optimizer(StrEnum):
-    adamw = "adamw"
-    momentum = "momentum"
+    ADAMW = "adamw"
+    MOMENTUM = "momentum"
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ class Trainer:
         self.average = ModelEmaV3(self.detector, AVERAGE_DECAY, use_warmup=True)
         if processes > 1 and accelerator.device.type == "cuda":
             self.detector = nn.SyncBatchNorm.convert_sync_batchnorm(self.detector)
-        groups = param_groups_weight_decay(self.detector, recipe.weight_decay, no_decay_parameters(self.detector))
+        spared = no_decay_parameters(self.detector)
+        groups = param_groups_weight_decay(self.detector, recipe.weight_decay, no_weight_decay_list=spared)
         optimizer = create_optimizer_v2(groups, recipe.optimizer, recipe.lr)
         self.bench, self.optimizer = accelerator.prepare(DetBenchTrain(self.detector), optimizer)
 

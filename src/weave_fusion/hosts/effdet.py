@@ -17,7 +17,7 @@ class WeaveCombine(nn.Module):
 
     def __init__(self, host: FpnCombine, weave: FusionNode) -> None:
         super().__init__()
-        self.resample = nn.ModuleDict(list(host.resample.items())[-2:])
+        self.resample = nn.ModuleDict({offset: host.resample[offset] for offset in list(host.resample)[-2:]})
         self.weave = weave
 
     def resampled(self, x: list[Tensor]) -> list[Tensor]:

@@ -30,7 +30,7 @@ class TimmFeatures(nn.Module):
         require_positive(levels=levels)
         indices = timm_options.setdefault("out_indices", tuple(range(-levels, 0)))
         try:
-            self.body = timm.create_model(name, pretrained=pretrained, features_only=True, **timm_options)
+            self.body: Any = timm.create_model(name, pretrained=pretrained, features_only=True, **timm_options)
             self.channels: list[int] = self.body.feature_info.channels()
             self.strides: list[int] = self.body.feature_info.reduction()
         except IndexError as error:

@@ -18,6 +18,7 @@ from weave_fusion.hosts.gated import FittedNeck, GatedNeck
 
 # Older releases may start multi-GPU training from the original file, which would lose the neck without a word.
 OLDEST_RELEASE = "8.4.190"
+PROBE_SIDE = 256  # Every model takes it: Ultralytics finds the strides at this size.
 
 
 class Sources(tuple[int, ...]):
@@ -42,7 +43,7 @@ class Blueprint(OrderedDict[str, Any]):
 
 
 def _output_shapes(network: Any) -> dict[int, torch.Size]:
-    """The `[C, H, W]` of each layer that gives one map, from a copy so that no statistic or cache changes."""
+    """The `[C, H, W]` of each layer ahead of the head that gives one map. A copy runs, so that nothing changes."""
     shapes = {}
 
     def record(layer: Any, _: object, output: object) -> None:
@@ -50,11 +51,11 @@ def _output_shapes(network: Any) -> dict[int, torch.Size]:
             shapes[layer.i] = output.shape[1:]
 
     probe = deepcopy(network).eval()
-    for layer in probe.model[:-1]:
+    del probe.model[-1]
+    for layer in probe.model:
         layer.register_forward_hook(record)
-    side = 2 * int(probe.stride.max())
     with torch.no_grad():
-        probe(next(probe.parameters()).new_zeros(1, probe.yaml.get("channels", 3), side, side))
+        probe(next(probe.parameters()).new_zeros(1, probe.yaml.get("channels", 3), PROBE_SIDE, PROBE_SIDE))
     return shapes
 
 
@@ -108,8 +109,8 @@ def swap(model: Any, gated: bool, **options: Any) -> None:
 
     if not check_version(__version__, f">={OLDEST_RELEASE}"):
         raise RuntimeError(f"swap_neck needs ultralytics {OLDEST_RELEASE} or later, found {__version__}: upgrade it.")
-    network = model.model if isinstance(model, Model) else model
-    is_yolo = isinstance(network, DetectionModel) and isinstance(network.model[-1], Detect)
+    network: Any = model.model if isinstance(model, Model) else model
+    is_yolo = isinstance(network, DetectionModel) and any(isinstance(layer, Detect) for layer in network.modules())
     if not is_yolo or isinstance(network, WorldModel | YOLOEModel):
         raise TypeError(
             f"swap_neck takes a YOLO detection model from a .pt or .yaml file, got {type(network).__name__}. "
@@ -125,5 +126,5 @@ def swap(model: Any, gated: bool, **options: Any) -> None:
     _swap_network(network, gated, options)
     if isinstance(model, Model):
         model.predictor = None  # It holds the model as it was.
-        # With no checkpoint, `train` starts from the original YAML file; with the host's optimizer, it resumes the host.
+        # Without a checkpoint `train` builds the original YAML file, and with the host's optimizer it resumes the host.
         model.ckpt = {"model": network, "train_args": (model.ckpt or {}).get("train_args", {})}
