@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,8 @@ class Host(NamedTuple):
     build: Callable[[], Variants]
     loss: Step
     predict: Step = nn.Module.__call__
-    trains: bool = True
+    tasks: tuple[str, ...] = ("infer", "train")
+    is_heavy: bool = False
 
 
 def swapped(host: nn.Module) -> Variants:
@@ -78,8 +80,8 @@ def timm_loss(model: nn.Module, images: Tensor) -> Any:
 
 FASTER_RCNN = partial(torchvision_model, "fasterrcnn_resnet50_fpn")
 HOSTS = [
-    Host("Faster R-CNN R50", (400, 666), partial(FASTER_RCNN, 400), torchvision_loss, trains=False),
-    Host("Faster R-CNN R50", (800, 1333), partial(FASTER_RCNN, 800), torchvision_loss),
+    Host("Faster R-CNN R50", (400, 666), partial(FASTER_RCNN, 400), torchvision_loss, tasks=("infer",), is_heavy=True),
+    Host("Faster R-CNN R50", (800, 1333), partial(FASTER_RCNN, 800), torchvision_loss, is_heavy=True),
     Host("EfficientDet-D0", (512, 512), effdet_model, effdet_loss, lambda bench, images: bench.model(images)),
     Host("YOLO11n", (640, 640), yolo_model, yolo_loss),
     Host("timm ResNet-18", (640, 640), timm_model, timm_loss),
@@ -91,7 +93,8 @@ def infer(host: Host, model: nn.Module, images: Tensor) -> None:
         host.predict(model, images)
 
 
-def train(host: Host, model: nn.Module, images: Tensor, optimizer: torch.optim.Optimizer) -> None:
+def train(host: Host, model: nn.Module, images: Tensor) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)  # It has no state to keep between steps.
     host.loss(model, images).backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -106,23 +109,19 @@ def measure(host: Host, device: str) -> list[dict[str, Any]]:
         neck: {**label, "neck": neck, "M params": sum(weight.numel() for weight in model.parameters()) / 1e6}
         for neck, model in models.items()
     }
-    # A step of the largest model takes a CPU many seconds.
-    rounds = 1 if device == "cpu" and images.numel() > 3e6 else 3
-    for task in ("infer", "train") if host.trains else ("infer",):
-        works = {}
-        for neck, model in models.items():
-            model.train(task == "train")
-            optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-            works[neck] = (
-                partial(train, host, model, images, optimizer)
-                if model.training
-                else partial(infer, host, model, images)
-            )
-        timings = time_side_by_side(works, device, rounds=rounds)
-        for neck, work in works.items():
-            rows[neck][f"{task} ms"] = timings[neck].median
-            rows[neck][f"{task} / host"] = timings[neck].median / timings["host"].median
-            rows[neck][f"{task} MB"] = peak_megabytes(work, device)
+    for task, step in {"infer": infer, "train": train}.items():
+        if task not in host.tasks:
+            continue
+        works = {neck: partial(step, host, model.train(task == "train"), images) for neck, model in models.items()}
+        if device == "cpu" and host.is_heavy:
+            # Each call takes seconds, so the one that measures memory is also the warm-up, and one more is timed.
+            peaks = {neck: peak_megabytes(work, device) for neck, work in works.items()}
+            times = {neck: 1e3 * timeit(work, number=1) for neck, work in works.items()}
+        else:
+            times = {neck: timing.median for neck, timing in time_side_by_side(works, device).items()}
+            peaks = {neck: peak_megabytes(work, device) for neck, work in works.items()}
+        for neck, row in rows.items():
+            row |= {f"{task} ms": times[neck], f"{task} / host": times[neck] / times["host"], f"{task} MB": peaks[neck]}
     return list(rows.values())
 
 

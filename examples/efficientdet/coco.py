@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from . import InputError
 
 MAX_JSON_BYTES = 4 * 2**30  # COCO's train2017 takes a ninth of this.
-Id = int | str
+Id = int | float | str  # pandas writes 1 as 1.0.
 
 
 class Box(NamedTuple):

@@ -11,9 +11,9 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
 from effdet import DetBenchTrain
+from timm.layers import convert_sync_batchnorm
 from timm.optim import create_optimizer_v2, param_groups_weight_decay
 from timm.utils import ModelEmaV3
-from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from weave_fusion import no_decay_parameters
@@ -88,7 +88,8 @@ class Trainer:
         self.detector = architecture.build(pretrained).to(accelerator.device, memory_format=torch.channels_last)
         self.average = ModelEmaV3(self.detector, AVERAGE_DECAY, use_warmup=True)
         if processes > 1 and accelerator.device.type == "cuda":
-            self.detector = nn.SyncBatchNorm.convert_sync_batchnorm(self.detector)
+            # PyTorch's own conversion would drop the activations that timm keeps inside its BatchNorm layers.
+            self.detector = convert_sync_batchnorm(self.detector)
         spared = no_decay_parameters(self.detector)
         groups = param_groups_weight_decay(self.detector, recipe.weight_decay, no_weight_decay_list=spared)
         optimizer = create_optimizer_v2(groups, recipe.optimizer, recipe.lr)
@@ -113,6 +114,9 @@ class Trainer:
         states = {key.split(".")[1]: group for key, group in saved.groups.items() if key.startswith("optimizer.")}
         state = {index: {key: group[name] for key, group in states.items()} for index, name in enumerate(ordered)}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+        for weight, moments in self.optimizer.state.items():
+            if weight.ndim == 4:  # CUDA's fast update needs them in the weight's own layout.
+                moments |= {key: torch.empty_like(weight).copy_(m) for key, m in moments.items() if m.ndim == 4}
 
     def _run_epoch(self) -> float:
         accelerator, steps = self.accelerator, len(self.loader)

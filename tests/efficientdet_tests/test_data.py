@@ -24,7 +24,7 @@ def test_files_as_other_tools_save_them_read_alike(folder, document, encoding):
     for image in document["images"]:
         image["file_name"] = f"images\\{image['file_name']}"
     document["categories"] += [{"id": 99, "name": "red "}]
-    document["annotations"][0]["category_id"] = 99
+    document["annotations"][0]["category_id"] = 99.0
     (folder / "annotations.json").unlink()
     (folder / "._Labels.JSON").write_text("what macOS leaves in an archive")
     (folder / "Labels.JSON").write_text(json.dumps(document, indent=2), encoding, newline="\r\n")
