@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnxruntime
 import torch
-from torch.export import Dim
+from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
 from weaveface.errors import ExportError
 from weaveface.files import refuse_existing, write_new
@@ -43,10 +43,11 @@ def export_onnx(network: WeaveFace, path: Path) -> float:
         (_noise(TRACED_SHAPE),),
         input_names=["image"],
         output_names=OUTPUTS,
-        dynamic_shapes=({0: Dim("batch"), 1: Dim("height"), 2: Dim("width")},),
+        dynamic_shapes=({0: "batch", 1: "height", 2: "width"},),
         verbose=False,
     )
     assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # Each node carries a stack trace, with this machine's paths.
     model = program.model_proto.SerializeToString()
     if not (error := _largest_error(model, candidates)) <= TOLERANCE:
         raise ExportError(f"onnxruntime differs from PyTorch by {error:.2g}, so {path} was not written")

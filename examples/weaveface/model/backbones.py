@@ -15,7 +15,7 @@ from weaveface.model.pixels import MEAN_BGR, channel_constant
 
 
 def map_size(pixels: int, stride: int) -> int:
-    return (pixels + stride - 1) // stride
+    return (pixels - 1) // stride + 1
 
 
 class _Stages(nn.Module):

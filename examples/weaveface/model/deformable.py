@@ -21,19 +21,20 @@ def deformable_sample(values: Tensor, offsets: Tensor, weights: Tensor) -> Tenso
     """
     _, height, width, groups, _ = values.shape
     dtype = torch.promote_types(values.dtype, torch.float32)  # Half precision cannot tell neighbouring pixels apart.
-    maps = rearrange(values, "b h w g c -> (b g) c h w").to(dtype).contiguous()
-    dx, dy = rearrange(offsets, "b h w g p xy -> xy p (b g) h w").contiguous().to(dtype)
-    masks = rearrange(weights, "b h w g p -> p (b g) 1 h w").contiguous().to(dtype)
+    maps = rearrange(values, "b h w g c -> (b g) h w c").to(dtype).contiguous().permute(0, 3, 1, 2)
+    dx, dy = rearrange(offsets, "b h w g p xy -> xy (b g) p h w").to(dtype).contiguous()
+    masks = rearrange(weights, "b h w g p -> (b g) 1 p h w").to(dtype).contiguous()
 
-    point = torch.arange(POINTS, device=values.device).view(-1, 1, 1, 1)
+    point = torch.arange(POINTS, device=values.device).view(-1, 1, 1)
     x = dx + (point // 3 + torch.arange(width, device=values.device) - 0.5)
     y = dy + (point % 3 + torch.arange(height, device=values.device)[:, None] - 0.5)
     grids = torch.stack([x * (2 / width) - 1, y * (2 / height) - 1], dim=-1)
 
-    # A point at a time: a third of the time and a ninth of the memory of sampling all at once.
-    total = torch.zeros_like(maps)
-    for grid, mask in zip(grids.unbind(), masks.unbind(), strict=True):
-        total.addcmul_(F.grid_sample(maps, grid, align_corners=False), mask)
+    # Three points at a time: all nine overflow a CPU's cache, and one at a time takes too many calls.
+    total = maps.new_zeros(())
+    for grid, mask in zip(grids.split(3, dim=1), masks.split(3, dim=2), strict=True):
+        samples = F.grid_sample(maps, grid.flatten(1, 2), align_corners=False)
+        total = total + (samples.unflatten(2, (3, height)) * mask).sum(2)
     return rearrange(total, "(b g) c h w -> b h w g c", g=groups).to(values.dtype)
 
 

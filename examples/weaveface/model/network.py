@@ -1,7 +1,6 @@
 """The WeaveFace network."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import NamedTuple
 
 import torch
@@ -37,7 +36,7 @@ class PerLevel(nn.ModuleList):
 class WeaveFace(nn.Module):
     """Maps `[B, 3, H, W]` images (BGR, 0 to 255, less 104, 117, 123) of any size to `Predictions`.
 
-    A new network has random weights, apart from a timm backbone with `pretrained`.
+    Channels-last images are fastest. A new network has random weights, apart from a timm backbone with `pretrained`.
     """
 
     def __init__(self, config: Config | None = None, pretrained: bool = False) -> None:
@@ -45,12 +44,14 @@ class WeaveFace(nn.Module):
         self.config = config = config or Config()
         if config.neck not in NECKS:
             raise InputError(f"unknown neck {config.neck!r}: choose from {', '.join(NECKS)}")
-        options = {key: value for key, value in asdict(config).items() if key in ("fusion", "divisor", "scans", "init")}
+        # Only what differs from the paper, since a fusion without a scan takes none of the scan's options.
+        names = ("fusion", "divisor", "scans", "init")
+        options = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(Config, name)}
         try:
             self.backbone = build_backbone(config.backbone, pretrained)
             self.pre_cbam = PerLevel(map(ResidualCBAM, self.backbone.channels))
             self.neck = NECKS[config.neck](self.backbone.channels, config.width, num_layers=config.layers, **options)
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(str(error)) from error
         self.post_cbam = PerLevel(ResidualCBAM(config.width) for _ in SIDES)
         self.ccpm = PerLevel(CCPM(config.width) for _ in SIDES)
@@ -59,8 +60,8 @@ class WeaveFace(nn.Module):
         self.heads = PerLevel(nn.Conv2d(config.width, len(sides) * sum(HEAD_WIDTHS), 1) for sides in SIDES)
 
     def forward(self, images: Tensor) -> Predictions:
-        maps = images.contiguous(memory_format=torch.channels_last)
-        for stage in (self.backbone, self.pre_cbam, self.neck, self.post_cbam, self.ccpm, self.shuffle, self.heads):
+        maps = [x.contiguous(memory_format=torch.channels_last) for x in self.backbone(images)]
+        for stage in (self.pre_cbam, self.neck, self.post_cbam, self.ccpm, self.shuffle, self.heads):
             maps = stage(maps)
         rows = torch.cat([x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, sum(HEAD_WIDTHS)) for x in maps], dim=1)
         return Predictions(*rows.split(HEAD_WIDTHS, dim=-1))

@@ -1,12 +1,12 @@
 """The training loop, in one process or in each of those that `torchrun` starts."""
 
 import os
-import time
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -150,13 +150,13 @@ class Trainer:
     def _train(self) -> None:
         model, optimizer = self.accelerator.prepare(self.network, self.optimizer)
         stream = self._batches()
-        started, saved = time.monotonic() - self.state.seconds, self.state.seconds
+        started, saved = monotonic() - self.state.seconds, self.state.seconds
         with progress_bar(self.console) as bar, closing(stream):
             task = bar.add_task("", total=1)
             while self.progress < 1:
                 validations_due = self.epoch // self.execution.validate_every
                 self._step(model, optimizer, next(stream))
-                self.state.seconds = self._first_process_value(time.monotonic() - started)
+                self.state.seconds = self._first_process_value(monotonic() - started)
                 if not self.accelerator.is_main_process:
                     continue
                 finished = self.progress >= 1
@@ -173,7 +173,7 @@ class Trainer:
                     or self.state.seconds - saved >= self.execution.save_seconds
                 ):
                     self._save()
-                    saved = time.monotonic() - started
+                    saved = monotonic() - started
 
     def _step(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
         accelerator = self.accelerator
