@@ -17,6 +17,7 @@ import torch
 from numba.core import types
 from numba.extending import intrinsic
 
+from weave_kernels import constants
 from weave_kernels.cpu.simd import LANES, Pointer, pointer_type, subroutine, swap_float_mode
 
 # A decaying state spends long among the denormals, each of which costs some processors a hundred cycles.
@@ -29,7 +30,9 @@ _parallel_for = ctypes.CDLL(
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
 
 # Numba would notice an edit only to this file, not to the functions that a kernel calls.
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted([*Path(__file__).parent.glob("*.py"), Path(constants.__file__)]))
+)
 
 
 def _numba_type(annotation: Any) -> Any:

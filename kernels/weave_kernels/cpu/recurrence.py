@@ -6,7 +6,8 @@ Padding has zero inputs, so it adds nothing to any sum.
 
 from typing import NamedTuple
 
-from weave_kernels.cpu.functions import LN_2, exp2
+from weave_kernels.constants import LN_2
+from weave_kernels.cpu.functions import exp2
 from weave_kernels.cpu.simd import (
     LANES,
     QUAD,
@@ -61,7 +62,7 @@ def sweep_back(
     d: Tile,
     scratch: Pointer,
 ) -> None:
-    """From the `state` before the tile and the gradient `dstate` after it: moves `dstate` back, adds to `dA`, fills `d`.
+    """Given `state` before the tile and its gradient `dstate` after it: moves `dstate` back, adds to `dA`, fills `d`.
 
     `d.dt` holds only what flows through the decay. The caller adds what flows through `d.drive`.
     """

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from weave_kernels.cpu.functions import LOG2_E, sigmoid, softplus
+from weave_kernels.constants import LOG2_E
+from weave_kernels.cpu.functions import sigmoid, softplus
 from weave_kernels.cpu.launch import ceil_div, empty, kernel, round_up
 from weave_kernels.cpu.recurrence import SWEEP_SCRATCH, TILE, Tile, sweep, sweep_back
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine

@@ -10,7 +10,7 @@ Device = torch.device | str | None
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 def in_format_of(given: Tensor, x: Tensor) -> Tensor:

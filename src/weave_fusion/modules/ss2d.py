@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from einops import einsum
+from einops import rearrange
 from torch import Tensor, nn
 
 from weave_fusion.modules.layout import ChannelNorm, Device, channels_last, in_format_of
@@ -91,7 +91,8 @@ class SS2D(nn.Module):
         """The sum of all directions over a `[batch, height, width, channels]` map."""
         per_token = F.linear(u, self.token_weight.flatten(0, 1)).unflatten(3, (self.scans, -1))
         low_rank, B, C = per_token.split([self.rank, self.d_state, self.d_state], 4)
-        delta = einsum(low_rank, self.dt_weight, "b h w k r, k d r -> b h w k d")
+        delta = torch.bmm(rearrange(low_rank, "b h w k r -> k (b h w) r"), self.dt_weight.mT)
+        delta = delta.transpose(0, 1).unflatten(0, u.shape[:3])
         A = -self.A_log.to(state_dtype(u)).exp()
         shared = u.unsqueeze(3).expand_as(delta)
         y, _ = scan(ScanInputs(shared, delta, A, B, C, self.skip, self.dt_bias, True, self.scans))

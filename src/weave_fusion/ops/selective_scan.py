@@ -1,6 +1,5 @@
 """The scan behind the interface of mamba-ssm's `selective_scan_fn`."""
 
-from math import lcm
 from typing import Literal, overload
 
 import torch
@@ -96,8 +95,8 @@ def _scan_groups(
     """Hands the operator views of Mamba's tensors: maps of one row, read in one direction."""
     B, C = (x if x.ndim == 4 else x.unsqueeze(1) for x in (B, C))
     groups = B.shape[1]
-    if C.shape[1] != groups:
-        groups = lcm(int(groups), int(C.shape[1]))
+    if C.shape[1] != groups:  # Their least common multiple; `math.lcm` would break a compiled graph.
+        groups = next(n for n in range(groups, u.shape[1] + 1, groups) if n % C.shape[1] == 0)
         B, C = (x.repeat_interleave(groups // x.shape[1], 1) for x in (B, C))
     batch, channels, length = u.shape
     grouped = (groups, channels // groups)

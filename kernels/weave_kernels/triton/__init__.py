@@ -1,0 +1,1 @@
+"""Triton kernels. Widths are compile-time constants and image sizes are not, so a new size compiles nothing."""

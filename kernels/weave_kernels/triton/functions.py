@@ -1,0 +1,20 @@
+"""Elementary functions."""
+
+import triton
+import triton.language as tl
+
+from weave_kernels import constants
+
+LOG2_E = tl.constexpr(constants.LOG2_E)
+_LOG1P_SERIES = tl.constexpr(constants.LOG1P_SERIES)
+_LOG1P_TERMS = tl.constexpr(len(constants.LOG1P_SERIES))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """A series keeps the digits of tiny steps, and leaves the exponential unit, which bounds the scan, to the decays."""
+    e = tl.exp2(tl.abs(x) * -LOG2_E)
+    series = _LOG1P_SERIES[0] * e
+    for index in tl.static_range(1, _LOG1P_TERMS):
+        series = (series + _LOG1P_SERIES[index]) * e
+    return tl.maximum(x, 0.0) + series

@@ -1,0 +1,61 @@
+"""What the library's tests share."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+
+
+def needs(package):
+    return pytest.mark.skipif(find_spec(package) is None, reason=f"needs {package}")
+
+
+# Without a GPU, Triton's kernels run in its interpreter.
+KERNELS = ["cpu", pytest.param("triton", marks=needs("triton"))]
+BACKENDS = [*KERNELS, "reference", pytest.param("mamba_ssm", marks=[pytest.mark.gpu, needs("selective_scan_cuda")])]
+NATIVE = ["cpu", pytest.param("triton", marks=pytest.mark.gpu)]
+
+
+def device_of(backend):
+    return "cuda" if backend in ("triton", "mamba_ssm") and torch.cuda.is_available() else "cpu"
+
+
+def is_interpreted(backend):
+    return backend == "triton" and not torch.cuda.is_available()
+
+
+def assert_near(actual, expected, tolerance=1e-4, name="", floor=0.0):
+    """The largest error, relative to the largest expected value or to `floor`, is within the tolerance."""
+    assert actual.shape == expected.shape, name
+    if expected.numel():
+        actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+        error, scale = (actual - expected).abs().max().item(), max(expected.abs().max().item(), floor)
+        assert error <= tolerance * scale, f"{name}: off by {error:.2e} at a scale of {scale:.2e}"
+
+
+@torch.no_grad()
+def perturbed(module):
+    """Moves every weight and statistic off its initial value, where many mistakes would not show."""
+    for parameter in module.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    for norm in module.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.running_mean.normal_(0, 0.2)
+            norm.running_var.uniform_(0.5, 1.5)
+    return module
+
+
+def layer_by_layer(module):
+    """Keeps every WMF in the module off its fused kernels, as a hook on any inner layer does."""
+    for layer in module.modules():
+        if isinstance(layer, nn.LayerNorm):
+            layer.register_forward_hook(lambda *_: None)
+    return module
+
+
+def pyramid(channels, height, width, batch=2, **options):
+    return [
+        torch.randn(batch, count, -(-height // 2**level), -(-width // 2**level), **options)
+        for level, count in enumerate(channels)
+    ]

@@ -1,0 +1,23 @@
+"""Runs Triton kernels on the CPU, in Triton's interpreter."""
+
+import os
+
+
+def interpret():
+    """Call before Triton is first imported."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # The interpreter patches all of `triton.language` anew at each call of one jitted function from another, which
+    # takes most of its time. The patches stay in place, so once per function is enough.
+    patch_and_call, seen = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function in seen:
+            return function.rewrite()(*args, **kwargs)
+        seen.add(function)
+        return patch_and_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+    # Its overflow checks only feed assertions that it does not run.
+    object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)

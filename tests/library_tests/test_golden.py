@@ -1,0 +1,94 @@
+"""The modules against tensors from the authors' architecture."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import BACKENDS, assert_near, device_of, layer_by_layer
+from weave_fusion import SS2D, WMF, WeaveBiFPN, load_authors_state, use_backend
+from weave_fusion.modules.authors import authors_keys
+from weave_fusion.ops.scan import scan
+
+
+def below(tensors, prefix):
+    return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+
+
+def mix_images_as_the_two_scan_files_do(monkeypatch):
+    """These files were made with a sum of the two directions that broadcasts over the batch.
+
+    Each image gets the forward scans of all images, and its own reverse scan once per image. The same goes for the
+    gradient of the scans' input. The library computes the plain sum, which is equal at batch 1: see docs/model.md.
+    """
+    sum_of_directions = SS2D._scan
+
+    def mixed_sum(ss2d, u):
+        total = 0
+        for k, mix in enumerate((lambda x: x.sum(0).expand_as(x), lambda x: len(x) * x)):
+            monkeypatch.setattr("weave_fusion.modules.ss2d.scan", lambda x, k=k: (scan(x)[0][:, :, :, k, None], None))
+            own = u.clone()
+            if own.requires_grad:
+                own.register_hook(mix)
+            y = sum_of_directions(ss2d, own)
+            total = total + mix(y.detach()) + (y - y.detach())
+        return total
+
+    monkeypatch.setattr(SS2D, "_scan", mixed_sum)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("channels", "divisor", "scans"), [(64, 2, 2), (48, 1, 4), (80, 4, 2)])
+def test_wmf(shared, monkeypatch, backend, channels, divisor, scans):
+    golden = load_file(shared / f"golden/wmf_c{channels}_n{divisor}_s{scans}.safetensors", device_of(backend))
+    wmf = WMF(channels, divisor, scans, device=device_of(backend))
+    load_authors_state(wmf, below(golden, "state/"))
+    if scans == 2:
+        mix_images_as_the_two_scan_files_do(monkeypatch)
+        layer_by_layer(wmf)
+    x1, x2 = golden["x1"].requires_grad_(), golden["x2"].requires_grad_()
+    with use_backend(backend):
+        with torch.no_grad():
+            assert_near(wmf.eval()(x1, x2), golden["eval/y"])
+        y = wmf.train()(x1, x2)
+    y.backward(golden["dy"])
+    assert_near(y, golden["train/y"])
+    theirs = authors_keys(wmf)
+    found = {"grad/x1": x1.grad, "grad/x2": x2.grad}
+    found |= {f"grad/{theirs[name]}": parameter.grad for name, parameter in wmf.named_parameters()}
+    found |= {f"after/{theirs[name]}": buffer for name, buffer in wmf.named_buffers()}
+    assert found.keys() == below(golden, "train/").keys() - {"y"}
+    for name, value in found.items():
+        # With no passed channels BatchNorm removes this bias: its true gradient is 0, and the file holds rounding.
+        is_zero = divisor == 1 and name == "grad/norm_full.bias"
+        assert_near(value.flatten(), golden[f"train/{name}"].flatten(), name=name, floor=float(is_zero))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_neck(shared, backend):
+    golden = load_file(shared / "golden/weaveface.safetensors", device_of(backend))
+    neck = WeaveBiFPN([16, 16, 16], device=device_of(backend)).eval()
+    load_authors_state(neck, below(golden, "state/weave_bifpn."))
+    with use_backend(backend), torch.no_grad():
+        levels = neck([golden[f"tap/pre_cbam/{level}"] for level in range(3)])
+    for level, x in enumerate(levels):
+        assert_near(x, golden[f"tap/neck/{level}"])
+
+
+def test_a_state_that_does_not_fit_is_explained_and_loads_nothing(shared):
+    state = below(load_file(shared / "golden/wmf_c64_n2_s2.safetensors"), "state/")
+    del state["mamba.Ds"]
+    state |= {"stray": torch.ones(1), "mamba.A_logs": torch.ones(16, 64)}
+    wmf = WMF(64)
+    before = wmf.mix.weight.clone()
+    with pytest.raises(
+        ValueError, match=r"(?s)missing.*mamba\.Ds.*left over.*stray.*A_logs is \[16, 64\], not \[64, 16\]"
+    ):
+        load_authors_state(wmf, state)
+    assert torch.equal(wmf.mix.weight, before)
+
+
+def test_other_modules_are_refused():
+    with pytest.raises(TypeError, match="not a Identity"):
+        load_authors_state(torch.nn.Identity(), {})
+    with pytest.raises(ValueError, match="WMF nodes only"):
+        load_authors_state(WeaveBiFPN([4, 4], 8, fusion="sum"), {})
