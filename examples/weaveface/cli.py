@@ -232,7 +232,8 @@ def export(output: Annotated[Path, Argument(help="The .onnx file to create.")], 
     from weaveface.weights import load
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    error = export_onnx(load(weights), output)
+    with Console(stderr=True).status("Tracing the network, which takes a few minutes"):
+        error = export_onnx(load(weights), output)
     print(f"Wrote {output}. At three other sizes, onnxruntime agrees with PyTorch within {error:.1e}.")
 
 

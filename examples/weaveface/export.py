@@ -37,6 +37,8 @@ def export_onnx(network: WeaveFace, path: Path) -> float:
     Returns the largest error, relative to the largest value of its output.
     """
     refuse_existing(path)
+    if getattr(network.backbone, "fixed_size", None):
+        raise ExportError(f"{network.config.backbone} is built for one input size, so it cannot be exported for any")
     candidates = Candidates(deepcopy(network).cpu().float()).eval()
     program = torch.onnx.export(
         candidates,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
@@ -13,8 +14,10 @@ from weaveface.errors import InputError
 from weaveface.model.layers import conv_norm
 from weaveface.model.pixels import MEAN_BGR, channel_constant
 
+_SMALLEST_TIMM_INPUT = 96  # Models that do not pad, such as Inception, have nothing left of a smaller image.
 
-def map_size(pixels: int, stride: int) -> int:
+
+def map_size(pixels: Any, stride: int) -> int:
     return (pixels - 1) // stride + 1
 
 
@@ -128,7 +131,11 @@ class TimmBackbone(nn.Module):
 
 
 def _pad_to_multiple(x: Tensor, height: int, width: int) -> Tensor:
-    return F.pad(x, (0, -x.shape[3] % width, 0, -x.shape[2] % height))
+    rows, columns = (
+        map_size(torch.sym_max(size, _SMALLEST_TIMM_INPUT), unit) * unit - size
+        for size, unit in zip(x.shape[2:], (height, width), strict=True)
+    )
+    return F.pad(x, (0, columns, 0, rows))
 
 
 BACKBONES = {"eresnet": EResNet, "mobilenetv1_025": MobileNetV1}

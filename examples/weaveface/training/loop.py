@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 from rich.console import Console
@@ -22,6 +22,7 @@ from torch import Tensor
 from weaveface.detector import Detector
 from weaveface.errors import InputError
 from weaveface.files import refuse_existing
+from weaveface.model.backbones import BACKBONES
 from weaveface.model.network import WeaveFace
 from weaveface.settings import BENCHMARK_THRESHOLD, Config, Execution, Recipe
 from weaveface.training.batches import Batch, batches, decode_all
@@ -37,14 +38,17 @@ CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
 STEPS_PER_REPORT = 20
 
 
-def _accelerator(execution: Execution) -> Accelerator:
+def _accelerator(config: Config, execution: Execution) -> Accelerator:
     on_cpu = execution.cpu or not torch.cuda.is_available()
     precision = execution.precision
     if precision is None and not on_cpu:
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if precision == "fp16" and on_cpu:
         raise InputError("fp16 needs a GPU: on a CPU, use bf16 or fp32")
-    return Accelerator(cpu=on_cpu, mixed_precision="no" if precision in (None, "fp32") else precision)
+    # Some timm models keep layers that their feature maps do not pass through.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=config.backbone not in BACKBONES)
+    mixed = "no" if precision in (None, "fp32") else precision
+    return Accelerator(cpu=on_cpu, mixed_precision=mixed, kwargs_handlers=[ddp])
 
 
 class Trainer:
@@ -61,7 +65,7 @@ class Trainer:
     ) -> None:
         self.examples, self.folder, self.validation = examples, folder, validation
         self.recipe, self.execution = recipe, execution
-        self.accelerator = accelerator = _accelerator(execution)
+        self.accelerator = accelerator = _accelerator(config, execution)
         if recipe.batch_size % accelerator.num_processes:
             raise InputError(
                 f"batch size {recipe.batch_size} cannot be split over {accelerator.num_processes} processes"
