@@ -1,10 +1,13 @@
 """Elementary functions on vectors and quads."""
 
-from weave_kernels.constants import EXP2_SERIES, LOG1P_SERIES, LOG2_E
-from weave_kernels.cpu.simd import Vector, inline, lowest_bits_as_exponent
+import math
+
+from weave_kernels.constants import EXP2_SERIES, GAUSS_REACH, GAUSS_TAIL_SERIES, LOG1P_SERIES, LOG2_E
+from weave_kernels.cpu.simd import Vector, if_at_least, inline, lowest_bits_as_exponent, splat
 
 # Adding this rounds to an integer, which lands in the lowest bits with a float's exponent bias of 127.
 _ROUND = 1.5 * 2**23 + 127
+_GAUSS_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 @inline
@@ -34,3 +37,28 @@ def softplus(x: Vector) -> Vector:
     """Keeps its relative accuracy for very negative x, where steps are tiny and memories long."""
     e = exp2(abs(x) * -LOG2_E)
     return max(x, 0.0) + _polynomial(e, LOG1P_SERIES) * e
+
+
+@inline
+def silu(x: Vector) -> Vector:
+    return x / (1.0 + exp2(x * -LOG2_E))
+
+
+@inline
+def silu_slope(x: Vector) -> Vector:
+    s = sigmoid(x)
+    return s + x * s * (1.0 - s)
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    distance = min(abs(x), GAUSS_REACH)
+    return max(x, 0.0) - distance * exp2(_polynomial(distance, GAUSS_TAIL_SERIES))
+
+
+@inline
+def gelu_slope(x: Vector) -> Vector:
+    distance = min(abs(x), GAUSS_REACH)
+    density = _GAUSS_PEAK * exp2(distance * distance * (-0.5 * LOG2_E))
+    on_the_left = exp2(_polynomial(distance, GAUSS_TAIL_SERIES)) - distance * density
+    return if_at_least(x, splat(0.0), 1.0 - on_the_left, on_the_left)

@@ -7,32 +7,39 @@ cores with PyTorch's. `torch_parallel_for`, of PyTorch's stable C interface, has
 import ctypes
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import numba
 import torch
 from numba.core import types
 from numba.extending import intrinsic
 
-from weave_kernels import constants
-from weave_kernels.cpu.simd import LANES, Pointer, pointer_type, subroutine, swap_float_mode
+from weave_kernels.cpu.runtime import FLUSH_DENORMALS, new_arena, release, swap_float_mode
+from weave_kernels.cpu.simd import Pointer, inline, pointer_type, subroutine
 
-# A decaying state spends long among the denormals, each of which costs some processors a hundred cycles.
-_FLUSH_DENORMALS = 0x9FC0
-_SCALARS = {int: types.int64, bool: types.int64, float: types.float64, Pointer: pointer_type}
+_SCALARS = {
+    int: types.int64,
+    bool: types.int64,
+    float: types.float64,
+    Pointer: pointer_type,
+    torch.Tensor: pointer_type,
+}
 
 _parallel_for = ctypes.CDLL(
     str(next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd]*")))
 ).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
 
-# Numba would notice an edit only to this file, not to the functions that a kernel calls.
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted([*Path(__file__).parent.glob("*.py"), Path(constants.__file__)]))
-)
+
+def _fingerprint(body: Callable[..., None]) -> str:
+    """Numba's cache would notice an edit only to this file, not to the functions that a kernel calls."""
+    sources = sorted({*Path(__file__).parents[1].rglob("*.py"), Path(body.__code__.co_filename)})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources if path.parent.name != "triton")).hexdigest()[
+        :12
+    ]
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -47,19 +54,20 @@ def _formats(kind: Any) -> str:
     return "d" if kind == types.float64 else "q"
 
 
-def _words(values: tuple[Any, ...]) -> Iterator[float]:
+def _words(values: tuple[Any, ...]) -> list[float]:
+    words: list[float] = []
     for value in values:
         if isinstance(value, tuple):
-            yield from _words(value)
+            words += _words(value)
         else:
-            yield value.data_ptr() if isinstance(value, torch.Tensor) else value
+            words.append(value if isinstance(value, (int, float)) else value.data_ptr())
+    return words
 
 
 def _launch_type(body: Callable[..., None]) -> Any:
-    """Items, workers, the scratch memory and its size per worker, then the body's arguments."""
-    _item, _scratch, *parameters, _result = get_type_hints(body).values()
-    arguments = types.Tuple([_numba_type(parameter) for parameter in parameters])
-    return types.Tuple([types.int64, types.int64, pointer_type, types.int64, arguments])
+    """The number of items and of workers, then the body's arguments."""
+    _share, *parameters, _result = get_type_hints(body).values()
+    return types.Tuple([types.int64, types.int64, types.Tuple([_numba_type(kind) for kind in parameters])])
 
 
 @intrinsic
@@ -72,10 +80,19 @@ def _read_launch(_: Any, address: Any, body: Any) -> Any:
     return launch(address, body), emit
 
 
-class Kernel:
-    """Decorates `body(item, scratch, *arguments)`, whose annotations give the arguments' types.
+class Share(NamedTuple):
+    """The items that one worker takes, and the arena for its scratch memory."""
 
-    These may be int, bool, float, `Pointer` (given as a float32 CPU tensor), and named tuples of those.
+    worker: int
+    first: int
+    stop: int
+    arena: Pointer
+
+
+class Kernel:
+    """Made from `body(share, *arguments)`, whose annotations give the arguments' types.
+
+    These may be int, bool, float, `Pointer` or `Tensor` (a float32 CPU tensor), and named tuples of those.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -87,20 +104,20 @@ class Kernel:
         body = self._body
 
         def run_workers(first: int, stop: int, address: int) -> None:
-            items, workers, scratch, scratch_size, arguments = _read_launch(address, body)
-            mode = swap_float_mode(_FLUSH_DENORMALS)
-            for item in range(first * items // workers, stop * items // workers):
-                body(item, scratch + first * scratch_size, *arguments)
+            items, workers, arguments = _read_launch(address, body)
+            mode, arena = swap_float_mode(FLUSH_DENORMALS), new_arena()
+            for worker in range(first, stop):
+                body(Share(worker, worker * items // workers, (worker + 1) * items // workers, arena), *arguments)
+                release(arena)
             swap_float_mode(mode)
 
-        run_workers.__qualname__ = f"{body.__module__}.{body.__name__}.{_SOURCES.hexdigest()[:12]}"
+        run_workers.__qualname__ = f"{body.__module__}.{body.__name__}.{_fingerprint(body)}"
         return numba.cfunc("void(int64, int64, voidptr)", cache=True, error_model="numpy", _nrt=False)(run_workers)
 
-    def __call__(self, items: int, scratch_size: int, *arguments: Any) -> None:
-        """Runs the body on `range(items)`. Each thread has `scratch_size` floats of its own, uninitialised."""
-        workers, scratch_size = min(items, torch.get_num_threads()), round_up(scratch_size, 32)
-        scratch = empty(workers * scratch_size)
-        launch = self._pack(*_words((items, workers, scratch, scratch_size, arguments)))
+    def __call__(self, items: int, *arguments: Any) -> None:
+        """Shares `range(items)` among `workers_for(items)` workers."""
+        workers = workers_for(items)
+        launch = self._pack(items, workers, *_words(arguments))
         if _parallel_for(0, workers, 1, self.compiled.address, launch):
             raise RuntimeError(f"PyTorch could not run the kernel {self._body.__name__} on its threads")
 
@@ -109,16 +126,20 @@ def kernel(body: Callable[..., None]) -> Kernel:
     return Kernel(subroutine(body))
 
 
+def workers_for(items: int) -> int:
+    return min(items, torch.get_num_threads())
+
+
 def empty(*shape: int) -> torch.Tensor:
     """What kernels read and write, whatever the process's default dtype and device."""
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
-@subroutine
+@inline
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
-@subroutine
-def round_up(count: int, multiple: int = LANES) -> int:
+@inline
+def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from weave_kernels.constants import LOG2_E
 from weave_kernels.cpu.functions import sigmoid, softplus
-from weave_kernels.cpu.launch import ceil_div, empty, kernel, round_up
+from weave_kernels.cpu.launch import Share, ceil_div, empty, kernel, round_up, workers_for
 from weave_kernels.cpu.recurrence import SWEEP_SCRATCH, TILE, Tile, sweep, sweep_back
+from weave_kernels.cpu.runtime import release, zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
-from weave_kernels.cpu.tiles import Run, Strided, clear, copy, plan_run, read_tile, select, transpose, write_tile
+from weave_kernels.cpu.tiles import Run, Strided, copy, plan_run, read_tile, select, transpose, write_tile
 from weave_kernels.interface import ScanInputs
 
 _WIDEST_PART = 64
@@ -54,12 +55,6 @@ class Work(NamedTuple):
     state: Pointer
     skip: Pointer
     bias: Pointer
-    end: Pointer
-
-
-@subroutine
-def _work_size(part: int, states: int) -> int:
-    return TILE * (5 * part + 2 * states) + 2 * part * (states + 1)
 
 
 @subroutine
@@ -77,26 +72,32 @@ def _write_states(target: Pointer, source: Pointer, channels: int, states: int) 
 
 
 @subroutine
-def _begin(scan: Scan, item: int, scratch: Pointer) -> Work:
+def _begin(scan: Scan, item: int, arena: Pointer) -> Work:
+    """The item's place, and buffers of zeros."""
     sequence, part = divmod(item, ceil_div(scan.channels, scan.part))
     batch, group = divmod(sequence, scan.groups)
     channel, states = part * scan.part, round_up(scan.states, 4)
     channels = min(scan.part, scan.channels - channel)
     pitch = round_up(channels, LANES)
-    clear(scratch, _work_size(pitch, states))
-    size, rates = TILE * pitch, scratch + TILE * (5 * pitch + 2 * states)
-    tile = Tile(scratch, scratch + size, scratch + 5 * size, scratch + (5 * size + TILE * states), pitch, states)
-    skip, weights = rates + 2 * pitch * states, group * scan.channels + channel
-    _read_states(rates, scan.A + weights * scan.states, channels, scan.states)
-    for index in range(0, pitch * states, LANES):
-        rates[index] = load(rates, index) * LOG2_E
-    copy(skip, scan.skip + weights, channels)
-    copy(skip + pitch, scan.bias + weights, channels)
+    size = TILE * pitch
+    tile = Tile(
+        zeros(arena, size), zeros(arena, size), zeros(arena, TILE * states), zeros(arena, TILE * states), pitch, states
+    )
     return Work(
         batch, group, channel, channels, sequence * scan.channels + channel, tile,
-        scratch + 2 * size, scratch + 3 * size, scratch + 4 * size,
-        rates, rates + pitch * states, skip, skip + pitch, skip + 2 * pitch,
+        zeros(arena, size), zeros(arena, size), zeros(arena, size),
+        zeros(arena, pitch * states), zeros(arena, pitch * states), zeros(arena, pitch), zeros(arena, pitch),
     )  # fmt: skip
+
+
+@subroutine
+def _read_weights(scan: Scan, work: Work) -> None:
+    first = work.group * scan.channels + work.channel
+    _read_states(work.rates, scan.A + first * scan.states, work.channels, scan.states)
+    for index in range(0, work.tile.channels * work.tile.states, LANES):
+        work.rates[index] = load(work.rates, index) * LOG2_E
+    copy(work.skip, scan.skip + first, work.channels)
+    copy(work.bias, scan.bias + first, work.channels)
 
 
 @inline
@@ -122,34 +123,48 @@ def _stage(scan: Scan, work: Work, start: int) -> Run:
 
 
 @kernel
-def _forward(item: int, scratch: Pointer, scan: Scan, y: Strided, last: Pointer) -> None:
-    work = _begin(scan, item, scratch)
-    for start in range(0, scan.height * scan.width, TILE):
-        run = _stage(scan, work, start)
-        sweep(work.tile, run.count, work.rates, work.state, work.y, True)
-        write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
-    _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
+def forward(share: Share, scan: Scan, y: Strided, last: Pointer) -> None:
+    for item in range(share.first, share.stop):
+        work = _begin(scan, item, share.arena)
+        _read_weights(scan, work)
+        for start in range(0, scan.height * scan.width, TILE):
+            run = _stage(scan, work, start)
+            sweep(work.tile, run.count, work.rates, work.state, work.y, True)
+            write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
+        _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
+        release(share.arena)
 
 
-@kernel
-def _backward(
-    item: int, scratch: Pointer, scan: Scan, dy: Strided, dlast: Pointer, du: Strided, ddelta: Strided, dB: Strided,
-    dC: Strided, dA: Pointer, dskip: Pointer, dbias: Pointer,
-) -> None:  # fmt: skip
-    """dB and dC have a batch entry for each part of the channels; dA, dskip and dbias have one for each image."""
-    work = _begin(scan, item, scratch)
-    d = _begin(scan, item, work.end)  # The same buffers again, for the gradients.
+class Gradients(NamedTuple):
+    """B and C have a batch entry for each part of the channels; A, skip and bias have one for each image."""
+
+    u: Strided
+    delta: Strided
+    B: Strided
+    C: Strided
+    A: Pointer
+    skip: Pointer
+    bias: Pointer
+
+
+@subroutine
+def _differentiate(
+    scan: Scan, item: int, arena: Pointer, dy: Strided, dlast: Pointer, checkpoints: Pointer, out: Gradients
+) -> None:
+    work, d = _begin(scan, item, arena), _begin(scan, item, arena)  # The second holds the gradients of the first.
     tile, pitch, state_size = work.tile, work.tile.channels, work.tile.channels * work.tile.states
-    clear(d.rates, 2 * (state_size + pitch))
+    _read_weights(scan, work)
     _read_states(d.state, dlast + work.row * scan.states, work.channels, scan.states)
-    checkpoints, tiles = d.end + SWEEP_SCRATCH, ceil_div(scan.height * scan.width, TILE)
+    scratch, tiles = zeros(arena, SWEEP_SCRATCH), ceil_div(scan.height * scan.width, TILE)
     for index in range(tiles):
         copy(checkpoints + index * state_size, work.state, state_size)
         sweep(tile, _stage(scan, work, index * TILE).count, work.rates, work.state, work.y, False)
     for index in range(tiles - 1, -1, -1):
         run = _stage(scan, work, index * TILE)
         read_tile(d.y, pitch, _part_of(dy, work), run, work.channels)
-        sweep_back(tile, run.count, work.rates, checkpoints + index * state_size, d.y, d.state, d.rates, d.tile, d.end)
+        sweep_back(
+            tile, run.count, work.rates, checkpoints + index * state_size, d.y, d.state, d.rates, d.tile, scratch
+        )
         for channel in range(0, pitch, LANES):
             skip_sum, bias_sum = splat(0.0), splat(0.0)
             for here in range(channel, run.count * pitch, pitch):
@@ -160,14 +175,23 @@ def _backward(
                 d.u[here], d.delta[here] = ddrive * load(tile.dt, here) + dout * load(work.skip, channel), ddt
                 skip_sum, bias_sum = skip_sum + dout * u, bias_sum + ddt
             d.skip[channel], d.bias[channel] = load(d.skip, channel) + skip_sum, load(d.bias, channel) + bias_sum
-        for source, x in ((d.u, du), (d.delta, ddelta)):
+        for source, x in ((d.u, out.u), (d.delta, out.delta)):
             write_tile(source, pitch, _part_of(x, work), run, work.channels)
         entry = work.batch * ceil_div(scan.channels, scan.part) + work.channel // scan.part
-        for source, x in ((d.tile.B, dB), (d.tile.C, dC)):
+        for source, x in ((d.tile.B, out.B), (d.tile.C, out.C)):
             write_tile(source, tile.states, select(x, entry, work.group, 0), run, scan.states)
-    _write_states(dA + work.row * scan.states, d.rates, work.channels, scan.states)
-    copy(dskip + work.row, d.skip, work.channels)
-    copy(dbias + work.row, d.bias, work.channels)
+    _write_states(out.A + work.row * scan.states, d.rates, work.channels, scan.states)
+    copy(out.skip + work.row, d.skip, work.channels)
+    copy(out.bias + work.row, d.bias, work.channels)
+
+
+@kernel
+def _backward(
+    share: Share, scan: Scan, dy: Strided, dlast: Pointer, checkpoints: Pointer, per_worker: int, out: Gradients
+) -> None:
+    for item in range(share.first, share.stop):
+        _differentiate(scan, item, share.arena, dy, dlast, checkpoints + share.worker * per_worker, out)
+        release(share.arena)
 
 
 def _strided(x: Tensor, directions: int = 1) -> Strided:
@@ -178,36 +202,47 @@ def _strided(x: Tensor, directions: int = 1) -> Strided:
     return Strided(x, batch, token, group, channel if x.shape[3] > 1 else 1)
 
 
+def split_channels(sequences: int, channels: int) -> tuple[int, int]:
+    """The width and the number of parts: enough to feed every thread, and narrow enough to stay in cache."""
+    parts = max(ceil_div(torch.get_num_threads(), sequences), ceil_div(channels, _WIDEST_PART))
+    part = round_up(ceil_div(channels, parts), LANES)
+    return part, ceil_div(channels, part)
+
+
 def _describe(inputs: ScanInputs) -> tuple[Scan, int]:
-    """The kernels' view of the inputs, and the number of parts that the channels are split into."""
+    """The kernels' view of the inputs, and the number of items."""
     batch, height, width, groups, channels = inputs.u.shape
-    parts = max(ceil_div(torch.get_num_threads(), batch * groups), ceil_div(channels, _WIDEST_PART))
-    part = round_up(ceil_div(channels, parts))
+    part, parts = split_channels(batch * groups, channels)
     u, delta, B, C = (_strided(x, inputs.directions) for x in (inputs.u, inputs.delta, inputs.B, inputs.C))
     A, skip, bias = (x.float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
     sizes = (height, width, groups, channels, A.shape[2], part)
-    return Scan(u, delta, B, C, A, skip, bias, inputs.softplus, inputs.directions, *sizes), ceil_div(channels, part)
+    return Scan(u, delta, B, C, A, skip, bias, inputs.softplus, inputs.directions, *sizes), batch * groups * parts
 
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
-    scan, parts = _describe(inputs)
-    _forward(len(y) * scan.groups * parts, _work_size(scan.part, round_up(scan.states, 4)), scan, _strided(y), last)
+    scan, items = _describe(inputs)
+    forward(items, scan, _strided(y), last)
 
 
 def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
-    scan, parts = _describe(inputs)
-    du, ddelta, dA, dB, dC, dskip, dbias = gradients
-    batch, states = len(dy), round_up(scan.states, 4)
+    scan, items = _describe(inputs)
+    du, ddelta, *rest = gradients
+    backward(scan, items, dlast.contiguous(), _strided(dy, scan.directions), _strided(du), _strided(ddelta), *rest)
+
+
+def backward(scan: Scan, items: int, dlast: Tensor, dy: Strided, du: Strided, ddelta: Strided, *summed: Tensor) -> None:
+    """`summed` is dA, dB, dC, dskip and dbias, whose terms come from several items."""
+    dA, dB, dC, dskip, dbias = summed
+    batch, parts = len(dlast), ceil_div(scan.channels, scan.part)
     per_part = [
         x if parts == 1 else x.new_empty_strided((batch * parts, *x.shape[1:]), (x[0].numel(), *x.stride()[1:]))
         for x in (dB, dC)
     ]
     per_image = [empty(batch, *x.shape) for x in (dA, dskip, dbias)]
-    checkpoints = ceil_div(scan.height * scan.width, TILE) * scan.part * states
-    _backward(
-        batch * scan.groups * parts, 2 * _work_size(scan.part, states) + SWEEP_SCRATCH + checkpoints,
-        scan, _strided(dy, scan.directions), dlast.contiguous(), *map(_strided, (du, ddelta, *per_part)), *per_image,
-    )  # fmt: skip
+    per_worker = ceil_div(scan.height * scan.width, TILE) * scan.part * round_up(scan.states, 4)
+    out = (du, ddelta, *map(_strided, per_part), *per_image)
+    checkpoints = empty(workers_for(items), per_worker)
+    _backward(items, scan, dy, dlast, checkpoints, per_worker, out)
     if parts > 1:
         for total, terms in zip((dB, dC), per_part, strict=True):
             torch.sum(terms.unflatten(0, (batch, parts)), 1, out=total)

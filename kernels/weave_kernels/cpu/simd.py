@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.core.typing.templates import AbstractTemplate, infer_global
@@ -22,8 +22,7 @@ Pointer: TypeAlias = Any
 LANES = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else 8
 QUAD = 4 * LANES
 
-_IS_X86 = binding.get_process_triple().startswith("x86_64")
-_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 inline = register_jitable(forceinline=True, error_model="numpy", _nrt=False)
 subroutine = register_jitable(error_model="numpy", _nrt=False)
@@ -91,16 +90,16 @@ def instruction(result: Any, *parameters: type) -> Callable[[Callable[..., Any]]
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     order = list(lanes)
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, len(order)), order))
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(order)), order))
 
 
 def _widen(builder: Any, x: Any, lanes: int) -> Any:
     if not isinstance(x.type, ir.VectorType):
-        x = builder.insert_element(ir.Constant(ir.VectorType(x.type, 1), None), x, _INT32(0))
+        x = builder.insert_element(ir.Constant(ir.VectorType(x.type, 1), None), x, INT32(0))
     return x if x.type.count == lanes else _shuffle(builder, x, x, (lane % x.type.count for lane in range(lanes)))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -119,17 +118,27 @@ _binary((operator.truediv,), lambda builder, x, y: builder.fdiv(x, y))
 _binary((max,), lambda builder, x, y: builder.select(builder.fcmp_ordered(">", y, x), y, x))
 _binary((min,), lambda builder, x, y: builder.select(builder.fcmp_ordered("<", y, x), y, x))
 _define(operator.neg, (VectorType,), None, lambda builder, x: builder.fneg(x))
-_define(abs, (VectorType,), None, lambda builder, x: _call(builder, f"llvm.fabs.v{x.type.count}f32", x.type, x))
+_define(abs, (VectorType,), None, lambda builder, x: call(builder, f"llvm.fabs.v{x.type.count}f32", x.type, x))
+
+
+@instruction(None, VectorType)
+def sqrt(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.sqrt.v{x.type.count}f32", x.type, x)
+
+
+@instruction(None, VectorType, VectorType, VectorType, VectorType)
+def if_at_least(builder: Any, x: Any, threshold: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_unordered(">=", x, threshold), then, otherwise)
 
 
 @instruction(None, VectorType)
 def lowest_bits_as_exponent(builder: Any, x: Any) -> Any:
-    integers = builder.bitcast(x, ir.VectorType(_INT32, x.type.count))
+    integers = builder.bitcast(x, ir.VectorType(INT32, x.type.count))
     return builder.bitcast(builder.shl(integers, ir.Constant(integers.type, 23)), x.type)
 
 
 def _at(builder: Any, pointer: Any, offset: Any) -> Any:
-    return builder.gep(pointer, [_INT64(offset) if isinstance(offset, int) else offset], inbounds=True)
+    return builder.gep(pointer, [INT64(offset) if isinstance(offset, int) else offset], inbounds=True)
 
 
 def _load(builder: Any, pointer: Any, lanes: int = LANES) -> Any:
@@ -158,9 +167,37 @@ def load(builder: Any, pointer: Any, offset: Any) -> Any:
     return _load(builder, _at(builder, pointer, offset))
 
 
+def _lanes_below(builder: Any, count: Any) -> Any:
+    lanes = ir.Constant(ir.VectorType(INT32, LANES), list(range(LANES)))
+    return builder.icmp_signed("<", lanes, _widen(builder, builder.trunc(count, INT32), LANES))
+
+
+@instruction(vector_type, PointerType, types.Integer, types.Integer)
+def load_some(builder: Any, pointer: Any, offset: Any, count: Any) -> Any:
+    """The first `count` lanes, and zeros for the rest, whose memory is not touched."""
+    kind = ir.VectorType(_FLOAT, LANES)
+    address = builder.bitcast(_at(builder, pointer, offset), kind.as_pointer())
+    return call(
+        builder, f"llvm.masked.load.v{LANES}f32.p0", kind, address, INT32(4), _lanes_below(builder, count), kind(None)
+    )
+
+
+@instruction(types.none, PointerType, types.Integer, types.Integer, VectorType)
+def store_some(builder: Any, pointer: Any, offset: Any, count: Any, x: Any) -> None:
+    address = builder.bitcast(_at(builder, pointer, offset), x.type.as_pointer())
+    call(
+        builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), x, address, INT32(4), _lanes_below(builder, count)
+    )
+
+
 @instruction(quad_type, PointerType, types.Integer)
 def load_quad(builder: Any, pointer: Any, offset: Any) -> Any:
     return _load(builder, _at(builder, pointer, offset), QUAD)
+
+
+@instruction(VectorType(2 * LANES), PointerType, types.Integer)
+def load_pair(builder: Any, pointer: Any, offset: Any) -> Any:
+    return _load(builder, _at(builder, pointer, offset), 2 * LANES)
 
 
 @instruction(vector_type, types.Number)
@@ -210,27 +247,16 @@ def row_sums(builder: Any, block: Any) -> Any:
 @instruction(types.none, PointerType, types.Integer, PointerType, types.Integer)
 def transpose_block(builder: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> None:
     """Transposes `LANES` x `LANES` floats."""
-    rows = [_load(builder, _at(builder, source, builder.mul(source_pitch, _INT64(row)))) for row in range(LANES)]
+    rows = [_load(builder, _at(builder, source, builder.mul(source_pitch, INT64(row)))) for row in range(LANES)]
     for _ in range(LANES.bit_length() - 1):
         halves = [_even_and_odd(builder, *pair) for pair in zip(rows[::2], rows[1::2], strict=True)]
         rows = [even for even, _ in halves] + [odd for _, odd in halves]
     for row, x in enumerate(rows):
-        _store(builder, _at(builder, target, builder.mul(target_pitch, _INT64(row))), x)
+        _store(builder, _at(builder, target, builder.mul(target_pitch, INT64(row))), x)
 
 
 @instruction(types.none, PointerType, types.Integer)
 def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     """Asks for a line in the second-level cache. The address need not be valid."""
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(2), _INT32(1))
-
-
-@instruction(types.int64, types.Integer)
-def swap_float_mode(builder: Any, mode: Any) -> Any:
-    """Sets this thread's MXCSR register and returns its old value. Other processors need no such switch."""
-    if not _IS_X86:
-        return mode
-    old, new = cgutils.alloca_once(builder, _INT32), cgutils.alloca_once_value(builder, builder.trunc(mode, _INT32))
-    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(old, cgutils.voidptr_t))
-    _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(new, cgutils.voidptr_t))
-    return builder.zext(builder.load(old), _INT64)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))

@@ -110,7 +110,9 @@ def _load_coupling(table: tl.tensor, entry: tl.tensor, n: tl.tensor, live: tl.te
 
 
 @triton.jit
-def _read_token(step: tl.tensor, u: tl.tensor, delta: tl.tensor, bias: tl.tensor, at: _Place, layout: Layout) -> tuple:
+def _read_token(
+    step: tl.tensor, u: tl.tensor, delta: tl.tensor, bias: tl.tensor, at: _Place, layout: Layout
+) -> tl.tuple:
     """Past the chunk's end dt is 0, which leaves the state as it is."""
     row, live = _row(step, at, layout), step < at.stop
     entry = row * layout.groups + at.group
@@ -121,7 +123,7 @@ def _read_token(step: tl.tensor, u: tl.tensor, delta: tl.tensor, bias: tl.tensor
 
 
 @triton.jit
-def _slices(layout: Layout) -> tuple:
+def _slices(layout: Layout) -> tl.tuple:
     slices = ()
     for first in tl.static_range(0, layout.padded_states, _SLICE):
         slices += (first + tl.arange(0, _SLICE)[None, :],)
@@ -173,7 +175,7 @@ def _read_summary(
     backwards: tl.tensor,
     chunks: tl.tensor,
     layout: Layout,
-) -> tuple:
+) -> tl.tuple:
     """Past the last chunk no time passes and nothing is added."""
     summary, live = states + (slot + 1) * (layout.channels * layout.states), slot < chunks
     time = tl.load(elapsed + tl.where(backwards, chunks - 1 - slot, slot) * layout.channels, live, 0.0)

@@ -18,3 +18,19 @@ def softplus(x: tl.tensor) -> tl.tensor:
     for index in tl.static_range(1, _LOG1P_TERMS):
         series = (series + _LOG1P_SERIES[index]) * e
     return tl.maximum(x, 0.0) + series
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def silu_slope(x: tl.tensor) -> tl.tensor:
+    s = tl.sigmoid(x)
+    return s + x * s * (1.0 - s)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from weave_fusion.modules.layout import ChannelNorm, Device, in_format_of
-from weave_fusion.modules.wmf import WMF, PartialSS2D, require_pair
+from weave_fusion.modules.ss2d import PartialSS2D
+from weave_fusion.modules.wmf import WMF, require_pair
 from weave_fusion.ops.checks import require_choice, require_positive
 
 Fusion = str | Callable[..., nn.Module]

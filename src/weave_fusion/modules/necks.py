@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from weave_fusion.modules.fusions import Fusion, neck_norm
 from weave_fusion.modules.layout import Device, channels_last, in_format_of
 from weave_fusion.modules.node import FusionNode
-from weave_fusion.ops.checks import is_autocasting, require_map, require_positive, require_same
+from weave_fusion.ops.checks import require_compatible, require_map, require_positive
 
 
 def _conv_and_norm(inputs: int, outputs: int, size: int = 1, stride: int = 1, **factory: Any) -> nn.Sequential:
@@ -112,8 +112,7 @@ class Neck(nn.Module):
         named = {f"level {level}": x for level, x in enumerate(features)}
         for (name, x), channels in zip(named.items(), self.in_channels, strict=True):
             require_map(name, x, channels)
-        for attribute in ("device",) if is_autocasting(features[0]) else ("device", "dtype"):
-            require_same(attribute, **named)
+        require_compatible(**named)
         for finer, coarser in pairwise(x.shape for x in features):
             if finer[0] != coarser[0] or finer[2] < coarser[2] or finer[3] < coarser[3]:
                 shapes = [list(x.shape) for x in features]

@@ -6,20 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from weave_fusion.modules.fused import is_plain, run_fused
 from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
-from weave_fusion.modules.layout import Device
-from weave_fusion.ops.checks import require_choice, require_map
+from weave_fusion.modules.layout import Device, in_format_of
+from weave_fusion.modules.wmf import WMF
+from weave_fusion.ops.checks import require_choice, require_compatible, require_map
+from weave_kernels.interface import WEIGHT_SUM_EPSILON
 
 
 def upsample(x: Tensor, height: int, width: int) -> Tensor:
     return F.interpolate(x, (height, width), mode="bilinear", align_corners=False)
 
 
+def _halves(x: Tensor, height: int, width: int) -> bool:
+    return -1 <= 2 * height - x.shape[2] <= 1 and -1 <= 2 * width - x.shape[3] <= 1
+
+
 def downsample(x: Tensor, height: int, width: int) -> Tensor:
     """A 3x3 max pool of stride 2 over zero padding, where the size halves, rounded up or down; else an adaptive one."""
-    rows, columns = 2 * height + 1 - x.shape[2], 2 * width + 1 - x.shape[3]
-    if not (0 <= rows <= 2 and 0 <= columns <= 2):
+    if not _halves(x, height, width):
         return F.adaptive_max_pool2d(x, (height, width))
+    rows, columns = 2 * height + 1 - x.shape[2], 2 * width + 1 - x.shape[3]
     padded = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
     return F.max_pool2d(padded, 3, 2)
 
@@ -58,12 +65,21 @@ class FusionNode(nn.Module):
     def forward(self, own: Tensor, neighbour: Tensor) -> Tensor:
         require_map("own", own, self.channels)
         require_map("neighbour", neighbour, self.channels)
+        if own.shape[0] != neighbour.shape[0]:
+            raise ValueError(
+                f"expected one batch size, but own is {list(own.shape)} and neighbour {list(neighbour.shape)}"
+            )
+        require_compatible(own=own, neighbour=neighbour)
         _, _, height, width = own.shape
         is_finer = self.resize == "down" if self.resize else neighbour.shape[2] > height or neighbour.shape[3] > width
+        if is_plain(fusion := self.fusion, WMF) and (not is_finer or _halves(neighbour, height, width)):
+            fused = run_fused(fusion, own, neighbour, self.input_weights, bool(is_finer))
+            if fused is not None:
+                return in_format_of(own, fused)
         resized = (downsample if is_finer else upsample)(neighbour, height, width)
         positive = F.relu(self.input_weights)
-        weights = positive / (positive.sum() + 1e-4)
+        weights = positive / (positive.sum() + WEIGHT_SUM_EPSILON)
         x1, x2 = weights[0] * own, weights[1] * resized
-        if isinstance(self.fusion, SumFusion):  # Its SiLU follows the sum.
-            return self.fusion(x1, x2)
-        return self.fusion(F.silu(x1), F.silu(x2))
+        if isinstance(fusion, SumFusion):  # Its SiLU follows the sum.
+            return fusion(x1, x2)
+        return fusion(F.silu(x1), F.silu(x2))

@@ -99,6 +99,30 @@ class SS2D(nn.Module):
         return y.sum(3)
 
 
+class PartialSS2D(nn.Module):
+    """LayerNorm over all channels, then SS2D on the first `channels / divisor` of them. The rest pass as they are."""
+
+    def __init__(
+        self,
+        channels: int,
+        divisor: int = 2,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        require_positive(channels=channels, divisor=divisor)
+        if channels % divisor:
+            raise ValueError(f"the divisor {divisor} does not divide the {channels} channels")
+        self.norm = ChannelNorm(channels, device=device, dtype=dtype)
+        self.ss2d = SS2D(channels // divisor, device=device, dtype=dtype, **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scanned, passed = self.norm(x).split([self.ss2d.channels, x.shape[1] - self.ss2d.channels], 1)
+        return torch.cat((self.ss2d(scanned), passed), 1)
+
+
 def no_decay_parameters(model: nn.Module) -> set[str]:
     """The names, as in `model.named_parameters()`, that the model's modules ask to keep out of weight decay.
 

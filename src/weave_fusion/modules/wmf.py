@@ -1,46 +1,21 @@
 """Weave Mamba Fusion."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.layout import ChannelNorm, Device, channels_last, in_format_of
-from weave_fusion.modules.ss2d import SS2D, Init
-from weave_fusion.ops.checks import is_autocasting, require_map, require_positive, require_same
+from weave_fusion.modules.fused import run_fused
+from weave_fusion.modules.layout import Device, channels_last, in_format_of
+from weave_fusion.modules.ss2d import Init, PartialSS2D
+from weave_fusion.ops.checks import require_compatible, require_map, require_same
 from weave_fusion.ops.weave import deweave, weave
 
 
 def require_pair(x1: Tensor, x2: Tensor, channels: int) -> None:
     require_map("x1", x1, channels)
     require_map("x2", x2, channels)
-    for attribute in ("shape", "device") if is_autocasting(x1) else ("shape", "device", "dtype"):
-        require_same(attribute, x1=x1, x2=x2)
-
-
-class PartialSS2D(nn.Module):
-    """LayerNorm over all channels, then SS2D on the first `channels / divisor` of them. The rest pass as they are."""
-
-    def __init__(
-        self,
-        channels: int,
-        divisor: int = 2,
-        *,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__()
-        require_positive(channels=channels, divisor=divisor)
-        if channels % divisor:
-            raise ValueError(f"the divisor {divisor} does not divide the {channels} channels")
-        self.norm = ChannelNorm(channels, device=device, dtype=dtype)
-        self.ss2d = SS2D(channels // divisor, device=device, dtype=dtype, **options)
-
-    def forward(self, x: Tensor) -> Tensor:
-        scanned, passed = self.norm(x).split([self.ss2d.channels, x.shape[1] - self.ss2d.channels], 1)
-        return torch.cat((self.ss2d(scanned), passed), 1)
+    require_same("shape", x1=x1, x2=x2)
+    require_compatible(x1=x1, x2=x2)
 
 
 class WMF(nn.Module):
@@ -73,6 +48,11 @@ class WMF(nn.Module):
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         require_pair(x1, x2, self.channels)
+        fused = run_fused(self, x1, x2)
+        return in_format_of(x1, self._layer_by_layer(x1, x2) if fused is None else fused)
+
+    def _layer_by_layer(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """The definition."""
         dtype = torch.promote_types(x1.dtype, x2.dtype)
         woven = weave(channels_last(x1.to(dtype)), x2.to(dtype))
-        return in_format_of(x1, F.gelu(self.mix(torch.cat(deweave(self.scan(woven)), 1))))
+        return F.gelu(self.mix(torch.cat(deweave(self.scan(woven)), 1)))

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from importlib.util import find_spec
 from typing import Literal, get_args
 
@@ -28,11 +27,7 @@ class _Request(threading.local):
 
 
 request = _Request()
-
-
-@cache
-def _is_installed(backend: str) -> bool:
-    return backend not in _REQUIREMENTS or find_spec(_REQUIREMENTS[backend][0]) is not None
+_INSTALLED = {"auto", "cpu", "reference", *(name for name, (module, _) in _REQUIREMENTS.items() if find_spec(module))}
 
 
 @contextmanager
@@ -44,7 +39,7 @@ def use_backend(name: Backend) -> Iterator[None]:
     'reference'
     """
     require_choice("the back end", name, get_args(Backend))
-    if not _is_installed(name):
+    if name not in _INSTALLED:
         raise ImportError(f"the {name!r} back end needs {_REQUIREMENTS[name][1]}")
     previous, request.backend = request.backend, name
     try:
@@ -77,7 +72,7 @@ def resolve(requested: str, x: Tensor) -> str:
 def _is_native(backend: str, x: Tensor) -> bool:
     if backend == "reference":
         return True
-    return x.dtype != torch.float64 and (x.is_cpu if backend == "cpu" else x.is_cuda) and _is_installed(backend)
+    return x.dtype != torch.float64 and (x.is_cpu if backend == "cpu" else x.is_cuda) and backend in _INSTALLED
 
 
 def _is_interpreted(backend: str, x: Tensor) -> bool:

@@ -35,3 +35,10 @@ def require_positive(**sizes: int) -> None:
 def is_autocasting(x: Tensor) -> bool:
     """Under autocast, tensors that belong together arrive in different precisions."""
     return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def require_compatible(**tensors: Tensor) -> None:
+    """One device and, outside autocast, one dtype."""
+    require_same("device", **tensors)
+    if not is_autocasting(next(iter(tensors.values()))):
+        require_same("dtype", **tensors)

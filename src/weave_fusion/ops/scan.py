@@ -97,8 +97,8 @@ def _differentiate(ctx: Any, dy: Tensor, dlast: Tensor) -> tuple[Tensor | None, 
     return None, *gradients, None, None
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("weave_fusion's selective scan has no second derivative")
+def refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("weave_fusion's kernels have no second derivative")
 
 
 def _autocast(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,7 @@ library.impl("scan", _autocast, "AutocastCUDA")
 torch.library.register_fake(_scan.default, _allocate_outputs, lib=library)
 torch.library.register_fake(_scan_backward.default, _allocate_gradients, lib=library)
 torch.library.register_autograd(_scan.default, _differentiate, setup_context=_remember, lib=library)
-torch.library.register_autograd(_scan_backward.default, _refuse_second_derivative, lib=library)
+torch.library.register_autograd(_scan_backward.default, refuse_second_derivative, lib=library)
 
 
 @register_flop_formula(_scan)

@@ -1,0 +1,135 @@
+"""Small matrices whose rows are padded with zeros to whole vectors: copies, products and sums."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from weave_kernels.cpu.launch import round_up
+from weave_kernels.cpu.runtime import zeros
+from weave_kernels.cpu.simd import LANES, Pointer, Vector, inline, load, load_pair, subroutine
+from weave_kernels.cpu.tiles import copy, transpose
+
+
+class Matrix(NamedTuple):
+    data: Pointer
+    pitch: int
+
+
+@inline
+def below(x: Matrix, rows: int) -> Matrix:
+    return Matrix(x.data + rows * x.pitch, x.pitch)
+
+
+@inline
+def right_of(x: Matrix, columns: int) -> Matrix:
+    return Matrix(x.data + columns, x.pitch)
+
+
+@inline
+def get(x: Matrix, row: int, column: int) -> Vector:
+    return load(x.data, row * x.pitch + column)
+
+
+@inline
+def put(x: Matrix, row: int, column: int, value: Vector) -> None:
+    x.data[row * x.pitch + column] = value
+
+
+@inline
+def add_to(x: Matrix, row: int, column: int, value: Vector) -> None:
+    put(x, row, column, get(x, row, column) + value)
+
+
+@subroutine
+def blank(arena: Pointer, rows: int, columns: int) -> Matrix:
+    pitch = round_up(columns, LANES)
+    return Matrix(zeros(arena, rows * pitch), pitch)
+
+
+@subroutine
+def copy_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
+    """Needs no padding on either side."""
+    for row in range(rows):
+        copy(target.data + row * target.pitch, source.data + row * source.pitch, columns)
+
+
+@subroutine
+def padded(arena: Pointer, source: Pointer, rows: int, columns: int) -> Matrix:
+    target = blank(arena, rows, columns)
+    copy_rows(target, Matrix(source, columns), rows, columns)
+    return target
+
+
+@subroutine
+def transposed(arena: Pointer, source: Pointer, rows: int, columns: int) -> Matrix:
+    target = blank(arena, columns, rows)
+    transpose(target.data, target.pitch, source, columns, rows, columns)
+    return target
+
+
+@subroutine
+def unpad(target: Pointer, source: Matrix, rows: int, columns: int) -> None:
+    copy_rows(Matrix(target, columns), source, rows, columns)
+
+
+@subroutine
+def add_column_sums(total: Matrix, x: Matrix, rows: int, columns: int) -> None:
+    for column in range(0, columns, LANES):
+        running = get(x, 0, column)
+        for row in range(1, rows):
+            running += get(x, row, column)
+        add_to(total, 0, column, running)
+
+
+def _panel(read: Callable[..., Vector]) -> Callable[..., None]:
+    """The product for as many columns as `read` loads, six rows at a time. The last rows repeat instead of being masked."""
+
+    @subroutine
+    def panel(out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int) -> None:
+        for r0 in range(0, rows, 6):
+            r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
+            r4, r5 = min(r0 + 4, rows - 1), min(r0 + 5, rows - 1)
+            s0, s1, s2 = (
+                read(start.data, r0 * start.pitch),
+                read(start.data, r1 * start.pitch),
+                read(start.data, r2 * start.pitch),
+            )
+            s3, s4, s5 = (
+                read(start.data, r3 * start.pitch),
+                read(start.data, r4 * start.pitch),
+                read(start.data, r5 * start.pitch),
+            )
+            for k in range(depth):
+                factor, column = read(b.data, k * b.pitch), a.data + k * a_step
+                s0, s1 = s0 + column[r0 * a.pitch] * factor, s1 + column[r1 * a.pitch] * factor
+                s2, s3 = s2 + column[r2 * a.pitch] * factor, s3 + column[r3 * a.pitch] * factor
+                s4, s5 = s4 + column[r4 * a.pitch] * factor, s5 + column[r5 * a.pitch] * factor
+            out.data[r0 * out.pitch], out.data[r1 * out.pitch], out.data[r2 * out.pitch] = s0, s1, s2
+            out.data[r3 * out.pitch], out.data[r4 * out.pitch], out.data[r5 * out.pitch] = s3, s4, s5
+
+    return panel
+
+
+_wide_panel, _narrow_panel = _panel(load_pair), _panel(load)
+
+
+@subroutine
+def _product(
+    out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, columns: int
+) -> None:
+    for column in range(0, columns, 2 * LANES):
+        if column + LANES < columns:
+            _wide_panel(right_of(out, column), right_of(start, column), a, a_step, right_of(b, column), rows, depth)
+        else:
+            _narrow_panel(right_of(out, column), right_of(start, column), a, a_step, right_of(b, column), rows, depth)
+
+
+@inline
+def multiply(out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int) -> None:
+    """out = start + a b, for all of b's columns. `a` needs no padding; a `start` of pitch 0 is one row for all."""
+    _product(out, start, a, 1, b, rows, depth, b.pitch)
+
+
+@inline
+def add_outer_products(total: Matrix, a: Matrix, b: Matrix, rows: int, a_columns: int) -> None:
+    """total += a^T b: the gradient of a weight."""
+    _product(total, total, Matrix(a.data, 1), a.pitch, b, a_columns, rows, total.pitch)

@@ -1,0 +1,170 @@
+"""From the two maps to the scan's side of the node: resize, weight, SiLU, LayerNorm and in_proj."""
+
+from typing import NamedTuple
+
+from weave_kernels.cpu.functions import silu, silu_slope
+from weave_kernels.cpu.launch import Share, kernel
+from weave_kernels.cpu.matrices import (
+    Matrix,
+    add_outer_products,
+    below,
+    blank,
+    copy_rows,
+    get,
+    multiply,
+    padded,
+    put,
+    right_of,
+    transposed,
+    unpad,
+)
+from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm, tile_of_pixels
+from weave_kernels.cpu.node.resize import read_resized
+from weave_kernels.cpu.norms import (
+    LayerNorm,
+    gather_sums,
+    layer_norm,
+    normalise,
+    normalise_back,
+    rescale_back,
+    store_sums,
+)
+from weave_kernels.cpu.runtime import zeros
+from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
+from weave_kernels.interface import WEIGHT_SUM_EPSILON
+
+
+class _Inputs(NamedTuple):
+    raw: Matrix
+    normed: Matrix
+    norm: LayerNorm
+    weights: Pointer  # The two normalised weights, then the sum that they were divided by.
+
+
+@subroutine
+def _inputs(arena: Pointer, node: Node) -> _Inputs:
+    given, weights = node.weights, zeros(arena, 3)
+    if node.weighted:
+        first, second = max(given.input_weights[0], 0.0), max(given.input_weights[1], 0.0)
+        weights[2] = first + second + WEIGHT_SUM_EPSILON
+        weights[0], weights[1] = first / weights[2], second / weights[2]
+    norm = layer_norm(arena, given.norm_gain, given.norm_shift, node.channels, node.epsilons.norm, TOKENS)
+    return _Inputs(blank(arena, TOKENS, node.channels), blank(arena, TOKENS, node.channels), norm, weights)
+
+
+@inline
+def _every_other(x: Matrix, half: int) -> Matrix:
+    return Matrix(x.data + half * x.pitch, 2 * x.pitch)
+
+
+@subroutine
+def _read(inputs: _Inputs, node: Node, own: Pointer, neighbour: Pointer, first: int, count: int) -> None:
+    raw, channels = inputs.raw, node.channels
+    copy_rows(_every_other(raw, 0), Matrix(own + first * channels, channels), count, channels)
+    if node.pools or node.neighbour_height != node.height or node.neighbour_width != node.width:
+        read_resized(raw.data + raw.pitch, 2 * raw.pitch, node, neighbour, first, count)
+    else:
+        copy_rows(_every_other(raw, 1), Matrix(neighbour + first * channels, channels), count, channels)
+    if node.weighted:
+        own_weight, neighbour_weight = inputs.weights[0], inputs.weights[1]
+        for column in range(0, channels, LANES):
+            for row in range(0, 2 * count, 2):
+                x1, x2 = silu(get(raw, row, column) * own_weight), silu(get(raw, row + 1, column) * neighbour_weight)
+                put(inputs.normed, row, column, x1)
+                put(inputs.normed, row + 1, column, x2)
+    normalise(inputs.normed, inputs.normed if node.weighted else raw, 2 * count, inputs.norm)
+
+
+@kernel
+def enter(share: Share, node: Node, own: Pointer, neighbour: Pointer, kept: Kept) -> None:
+    arena, scanned = share.arena, node.scanned
+    inputs, nothing = _inputs(arena, node), Matrix(zeros(arena, node.pitch), 0)
+    content = transposed(arena, node.weights.in_proj, scanned, scanned)
+    gate = transposed(arena, node.weights.in_proj + scanned * scanned, scanned, scanned)
+    for tile in range(share.first, share.stop):
+        first, count = tile_of_pixels(node, tile)
+        _read(inputs, node, own, neighbour, first, count)
+        entered = below(kept.entered, 2 * first)
+        multiply(entered, nothing, inputs.normed, content, 2 * count, scanned)
+        multiply(right_of(entered, node.pitch), nothing, inputs.normed, gate, 2 * count, scanned)
+        copy_rows(below(kept.passed, 2 * first), right_of(inputs.normed, scanned), 2 * count, node.channels - scanned)
+
+
+@subroutine
+def _weigh_back(d: Matrix, raw: Matrix, count: int, weight: float, dweight: Pointer) -> None:
+    total = splat(0.0)
+    for column in range(0, raw.pitch // 2, LANES):
+        for row in range(count):
+            x = get(raw, row, column)
+            dweighted = get(d, row, column) * silu_slope(x * weight)
+            total += dweighted * x
+            put(d, row, column, dweighted * weight)
+    dweight[0] = load(dweight, 0) + total
+
+
+@subroutine
+def _store_weight_gradients(target: Pointer, node: Node, weights: Pointer, lanes: Pointer) -> None:
+    first = second = 0.0
+    for lane in range(LANES):
+        first, second = first + lanes[lane], second + lanes[LANES + lane]
+    through_sum = first * weights[0] + second * weights[1]
+    for index, direct in enumerate((first, second)):
+        target[index] = (direct - through_sum) / weights[2] if node.weights.input_weights[index] > 0 else 0.0
+
+
+@kernel
+def enter_back(
+    share: Share, node: Node, own: Pointer, neighbour: Pointer, kept: Kept, dentered: Matrix, dnormed: Matrix,
+    down: Pointer, dresized: Pointer, partials: Partials,
+) -> None:  # fmt: skip
+    """`dentered` is the gradient after BatchNorm. Of `dnormed`, only the passed channels are read."""
+    arena, scanned, channels, mine, of = (
+        share.arena,
+        node.scanned,
+        node.channels,
+        share.worker * partials.stride,
+        partials.of,
+    )
+    inputs, norms = _inputs(arena, node), (entry_norm(arena, node, 0), entry_norm(arena, node, 1))
+    for half in range(2):
+        gather_sums(
+            norms[half],
+            of.in_bn_gain + half * scanned,
+            of.in_bn_shift + half * scanned,
+            partials.workers,
+            partials.stride,
+        )
+    weight, dweight = padded(arena, node.weights.in_proj, 2 * scanned, scanned), blank(arena, 2 * scanned, scanned)
+    d, dhalf, dinput_weights = blank(arena, TOKENS, channels), blank(arena, TOKENS, scanned), zeros(arena, 2 * LANES)
+    nothing = Matrix(zeros(arena, node.pitch), 0)
+    for tile in range(share.first, share.stop):
+        first, count = tile_of_pixels(node, tile)
+        _read(inputs, node, own, neighbour, first, count)
+        for half in range(2):
+            dout, entered = below(dentered, 2 * first), below(kept.entered, 2 * first)
+            rescale_back(
+                dhalf,
+                right_of(dout, half * node.pitch),
+                right_of(entered, half * node.pitch),
+                2 * count,
+                norms[half],
+                partials.share,
+            )
+            add_outer_products(below(dweight, half * scanned), dhalf, inputs.normed, 2 * count, scanned)
+            multiply(d, d if half else nothing, dhalf, below(weight, half * scanned), 2 * count, scanned)
+        copy_rows(right_of(d, scanned), right_of(below(dnormed, 2 * first), scanned), 2 * count, channels - scanned)
+        normalise_back(d, 2 * count, inputs.norm)
+        for half, target in enumerate((down, dresized)):
+            if node.weighted:
+                _weigh_back(
+                    _every_other(d, half),
+                    _every_other(inputs.raw, half),
+                    count,
+                    inputs.weights[half],
+                    dinput_weights + half * LANES,
+                )
+            unpad(target + first * channels, _every_other(d, half), count, channels)
+    unpad(of.in_proj + mine, dweight, 2 * scanned, scanned)
+    store_sums(of.norm_gain + mine, of.norm_shift + mine, inputs.norm.sums, channels)
+    if node.weighted:
+        _store_weight_gradients(of.input_weights + mine, node, inputs.weights, dinput_weights)

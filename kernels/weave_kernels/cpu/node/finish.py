@@ -1,0 +1,191 @@
+"""From the scan's output to the node's: LayerNorm, the gate and out_proj, then BatchNorm, the mix and GELU."""
+
+from typing import NamedTuple
+
+from weave_kernels.cpu.functions import gelu, gelu_slope, silu, silu_slope
+from weave_kernels.cpu.launch import Share, kernel
+from weave_kernels.cpu.matrices import (
+    Matrix,
+    add_column_sums,
+    add_outer_products,
+    add_to,
+    below,
+    blank,
+    copy_rows,
+    get,
+    multiply,
+    padded,
+    put,
+    right_of,
+    transposed,
+    unpad,
+)
+from weave_kernels.cpu.node.description import (
+    PIXELS,
+    TOKENS,
+    Kept,
+    Node,
+    Partials,
+    entry_norm,
+    exit_norm,
+    tile_of_pixels,
+)
+from weave_kernels.cpu.norms import (
+    BatchNorm,
+    LayerNorm,
+    add_rescale_sums,
+    gather_sums,
+    layer_norm,
+    normalise,
+    normalise_back,
+    rescale,
+    rescale_back,
+    store_sums,
+)
+from weave_kernels.cpu.runtime import zeros
+from weave_kernels.cpu.simd import LANES, Pointer, inline, subroutine
+from weave_kernels.cpu.tiles import transpose
+
+
+class _Gate(NamedTuple):
+    norm: LayerNorm
+    z_norm: BatchNorm
+    normed: Matrix
+    z: Matrix
+    gated: Matrix
+
+
+@subroutine
+def _gate(arena: Pointer, node: Node) -> _Gate:
+    weights, scanned = node.weights, node.scanned
+    norm = layer_norm(arena, weights.out_norm_gain, weights.out_norm_shift, scanned, node.epsilons.out_norm, TOKENS)
+    normed, z, gated = blank(arena, TOKENS, scanned), blank(arena, TOKENS, scanned), blank(arena, TOKENS, scanned)
+    return _Gate(norm, entry_norm(arena, node, 1), normed, z, gated)
+
+
+@subroutine
+def _apply(gate: _Gate, y: Matrix, raw_z: Matrix, tokens: int) -> None:
+    normalise(gate.normed, y, tokens, gate.norm)
+    rescale(gate.z, raw_z, tokens, gate.z_norm)
+    for index in range(0, tokens * gate.z.pitch, LANES):
+        put(gate.gated, 0, index, get(gate.normed, 0, index) * silu(get(gate.z, 0, index)))
+
+
+@subroutine
+def _join(joined: Matrix, projected: Matrix, passed: Matrix, tokens: int, node: Node, norm: BatchNorm) -> None:
+    rescale(joined, projected, tokens, norm)
+    copy_rows(right_of(joined, node.scanned), passed, tokens, node.channels - node.scanned)
+
+
+@inline
+def _by_pixel(x: Matrix) -> Matrix:
+    """De-weaving and concatenating is only a matter of reading two rows as one."""
+    return Matrix(x.data, 2 * x.pitch)
+
+
+@kernel
+def finish(
+    share: Share, node: Node, kept: Kept, scans: Matrix, out: Pointer, keeps: bool, gates: bool, mixes: bool
+) -> None:
+    """With the batch's own moments, `gates` and `mixes` are two launches, since the second needs all of the first."""
+    arena, weights, scanned, channels = share.arena, node.weights, node.scanned, node.channels
+    gate, norm, out_proj = (
+        _gate(arena, node),
+        exit_norm(arena, node),
+        transposed(arena, weights.out_proj, scanned, scanned),
+    )
+    y, projected = blank(arena, TOKENS, scanned), blank(arena, TOKENS, scanned)
+    joined, mixed, result = (
+        blank(arena, TOKENS, channels),
+        blank(arena, PIXELS, channels),
+        blank(arena, PIXELS, channels),
+    )
+    mix, bias = blank(arena, 2 * joined.pitch, channels), Matrix(padded(arena, weights.mix_bias, 1, channels).data, 0)
+    for half in range(2):
+        transpose(
+            below(mix, half * joined.pitch).data,
+            mix.pitch,
+            weights.mix + half * channels,
+            2 * channels,
+            channels,
+            channels,
+        )
+    nothing = Matrix(zeros(arena, node.pitch), 0)
+    for tile in range(share.first, share.stop):
+        first, count = tile_of_pixels(node, tile)
+        if keeps:
+            y, projected, mixed = below(kept.y, 2 * first), below(kept.projected, 2 * first), below(kept.mixed, first)
+        if gates:
+            copy_rows(y, below(scans, 2 * first), 2 * count, node.pitch)
+            for column in range(0, scanned, LANES):
+                for k in range(1, node.scans):
+                    for token in range(2 * count):
+                        add_to(y, token, column, get(scans, 2 * first + token, k * node.pitch + column))
+            _apply(gate, y, right_of(below(kept.entered, 2 * first), node.pitch), 2 * count)
+            multiply(projected, nothing, gate.gated, out_proj, 2 * count, scanned)
+        if mixes:
+            _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
+            multiply(mixed, bias, _by_pixel(joined), mix, count, 2 * joined.pitch)
+            for index in range(0, count * mixed.pitch, LANES):
+                put(result, 0, index, gelu(get(mixed, 0, index)))
+            unpad(out + first * channels, result, count, channels)
+
+
+@kernel
+def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matrix, partials: Partials) -> None:
+    arena, channels, mine, of = share.arena, node.channels, share.worker * partials.stride, partials.of
+    norm, joined, d = exit_norm(arena, node), blank(arena, TOKENS, channels), blank(arena, PIXELS, channels)
+    mix, dmix, dbias = (
+        padded(arena, node.weights.mix, 2 * channels, channels),
+        blank(arena, 2 * channels, channels),
+        blank(arena, 1, channels),
+    )
+    nothing = Matrix(zeros(arena, 2 * mix.pitch), 0)
+    for tile in range(share.first, share.stop):
+        first, count = tile_of_pixels(node, tile)
+        copy_rows(d, Matrix(dout + first * channels, channels), count, channels)
+        for index in range(0, count * d.pitch, LANES):
+            put(d, 0, index, get(d, 0, index) * gelu_slope(get(kept.mixed, first, index)))
+        projected = below(kept.projected, 2 * first)
+        _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
+        add_column_sums(dbias, d, count, channels)
+        add_outer_products(_by_pixel(dmix), d, _by_pixel(joined), count, channels)
+        multiply(_by_pixel(below(djoined, 2 * first)), nothing, d, _by_pixel(mix), count, channels)
+        add_rescale_sums(below(djoined, 2 * first), projected, 2 * count, norm)
+    unpad(of.mix + mine, dmix, 2 * channels, channels)
+    unpad(of.mix_bias + mine, dbias, 1, channels)
+    store_sums(of.out_bn_gain + mine, of.out_bn_shift + mine, norm.sums, node.scanned)
+
+
+@kernel
+def gate_back(
+    share: Share, node: Node, kept: Kept, djoined: Matrix, dy: Matrix, dentered: Matrix, partials: Partials
+) -> None:
+    """The gradient of the summed scans, and that of the gate, into the second half of `dentered`."""
+    arena, scanned, mine, of = share.arena, node.scanned, share.worker * partials.stride, partials.of
+    gate, norm, dprojected = _gate(arena, node), exit_norm(arena, node), blank(arena, TOKENS, scanned)
+    gather_sums(norm, of.out_bn_gain, of.out_bn_shift, partials.workers, partials.stride)
+    out_proj, dout_proj = padded(arena, node.weights.out_proj, scanned, scanned), blank(arena, scanned, scanned)
+    nothing = Matrix(zeros(arena, node.pitch), 0)
+    for tile in range(share.first, share.stop):
+        first, count = tile_of_pixels(node, tile)
+        token, tokens = 2 * first, 2 * count
+        raw_z, dz, d = (
+            right_of(below(kept.entered, token), node.pitch),
+            right_of(below(dentered, token), node.pitch),
+            below(dy, token),
+        )
+        _apply(gate, below(kept.y, token), raw_z, tokens)
+        rescale_back(dprojected, below(djoined, token), below(kept.projected, token), tokens, norm, partials.share)
+        add_outer_products(dout_proj, dprojected, gate.gated, tokens, scanned)
+        multiply(d, nothing, dprojected, out_proj, tokens, scanned)
+        for column in range(0, scanned, LANES):
+            for row in range(tokens):
+                dgated, z = get(d, row, column), get(gate.z, row, column)
+                put(dz, row, column, dgated * get(gate.normed, row, column) * silu_slope(z))
+                put(d, row, column, dgated * silu(z))
+        normalise_back(d, tokens, gate.norm)
+        add_rescale_sums(dz, raw_z, tokens, gate.z_norm)
+    unpad(of.out_proj + mine, dout_proj, scanned, scanned)
+    store_sums(of.out_norm_gain + mine, of.out_norm_shift + mine, gate.norm.sums, scanned)
+    store_sums(of.in_bn_gain + (mine + scanned), of.in_bn_shift + (mine + scanned), gate.z_norm.sums, scanned)
