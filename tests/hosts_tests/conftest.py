@@ -3,6 +3,7 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+from PIL import Image
 
 
 @pytest.fixture(scope="session")
@@ -13,8 +14,10 @@ def ultralytics(tmp_path_factory):
         patch.setenv("YOLO_OFFLINE", "true")
         patch.setenv("YOLO_AUTOINSTALL", "false")
         patch.setenv("YOLO_CONFIG_DIR", str(home))
-        import ultralytics
+        open_image = Image.open
+        import ultralytics.nn.tasks
 
+        Image.open = open_image  # Its replacement tries to install a decoder when a later test opens a broken image.
         assert not ultralytics.utils.ONLINE, "ultralytics was imported before this fixture"
         # It downloads this font unless it is there already.
         font = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"

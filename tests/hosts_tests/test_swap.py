@@ -18,7 +18,7 @@ def model(request):
         return detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=2)
     if request.param == "effdet":
         return create_model("efficientdet_d0", pretrained_backbone=False, image_size=(128, 128))
-    return request.getfixturevalue("ultralytics").YOLO("yolo11n.yaml").model
+    return request.getfixturevalue("ultralytics").nn.tasks.DetectionModel("yolo11n.yaml", verbose=False)
 
 
 def snapshot(model):

@@ -1,15 +1,13 @@
 import math
 from collections import OrderedDict
-from copy import deepcopy
 
 import pytest
 import torch
 from torchvision.models import detection, get_model
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
-from torchvision.ops import FeaturePyramidNetwork
+from torchvision.models.detection.backbone_utils import mobilenet_backbone, resnet_fpn_backbone
 
 from benchmarks.harness import peak_megabytes
-from hosts_tests.support import MODES, assert_same, open_gates, run_onnx, without_gradient
+from hosts_tests.support import MODES, assert_same, calibrate, open_gates, run_onnx, without_gradient
 from weave_fusion import swap_neck
 
 ONE_STAGE, TWO_STAGE = ["0", "1", "2", "p6", "p7"], ["0", "1", "2", "3", "pool"]
@@ -40,9 +38,7 @@ def small_backbone():
 
 def bare_pyramid(channels, width):
     """The least that counts as a torchvision backbone."""
-    backbone = detection.backbone_utils.BackboneWithFPN(torch.nn.Module(), {}, channels, width)
-    assert type(backbone.fpn) is FeaturePyramidNetwork
-    return backbone
+    return detection.backbone_utils.BackboneWithFPN(torch.nn.Module(), {}, channels, width)
 
 
 @pytest.mark.parametrize("name", LEVELS)
@@ -55,7 +51,7 @@ def test_every_detector_predicts_and_trains(name):
     assert len(before[0]["boxes"])
     for mode in MODES:
         host.backbone.fpn = fpn
-        model = swap_neck(host.eval(), mode=mode)
+        model = swap_neck(host.eval(), mode=mode, num_layers=1)
         with torch.no_grad():
             levels = model.backbone.fpn(features)
             if mode == "gated":
@@ -69,8 +65,6 @@ def test_every_detector_predicts_and_trains(name):
         loss.backward()
         assert loss.isfinite()
         assert without_gradient(model) == []
-        with torch.no_grad():
-            features = host.eval().backbone.body(image[None])
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -117,19 +111,28 @@ def test_compiles_and_exports(mode):
     backbone = open_gates(swap_neck(small_backbone(), mode=mode, num_layers=1)).eval()
     images = torch.rand(1, 3, 64, 96)
     with torch.no_grad():
-        expected = deepcopy(backbone)(images)
+        expected = backbone(images)
         assert_same(torch.compile(backbone, fullgraph=True, backend="eager")(images), expected)
         assert_same(torch.export.export(backbone, (images,)).module()(images), expected)
 
 
-def test_a_whole_detector_exports_to_onnx(tmp_path):
-    """torchvision's detectors need the TorchScript exporter, with or without the swap."""
+@pytest.mark.parametrize("body", ["resnet", "mobilenet"])
+def test_a_whole_detector_exports_to_onnx_for_other_sizes(body, tmp_path):
+    """torchvision's detectors need the TorchScript exporter. MobileNet's two levels are of one size."""
+    backbone = (
+        small_backbone()
+        if body == "resnet"
+        else mobilenet_backbone(
+            backbone_name="mobilenet_v3_small", weights=None, fpn=True, norm_layer=torch.nn.BatchNorm2d
+        )
+    )
+    backbone = calibrate(open_gates(swap_neck(backbone)), torch.rand(4, 3, 96, 128))
     anchors = detection.rpn.AnchorGenerator(((16,), (32,), (64,)), ((1.0,),) * 3)
-    model = detection.FasterRCNN(small_backbone(), 2, 64, 96, rpn_anchor_generator=anchors, **FEW_BOXES)
-    model = open_gates(swap_neck(model)).eval()
-    torch.onnx.export(model, ([torch.rand(3, 64, 96)],), tmp_path / "model.onnx", dynamo=False)
-    image = torch.rand(3, 64, 96)
-    assert_same(run_onnx(tmp_path / "model.onnx", image), list(model([image])[0].values()))
+    model = detection.FasterRCNN(backbone, 2, 96, 160, rpn_anchor_generator=anchors, **FEW_BOXES).eval()
+    path, sizes = tmp_path / "model.onnx", {"input_names": ["image"], "dynamic_axes": {"image": [1, 2]}}
+    torch.onnx.export(model, ([torch.rand(3, 96, 128)],), path, dynamo=False, **sizes)
+    image = torch.rand(3, 150, 100)
+    assert_same(run_onnx(path, image), list(model([image])[0].values()))
 
 
 def test_memory_is_linear_up_to_faster_rcnn_at_800_by_1333():

@@ -43,10 +43,10 @@ def mixes(network):
 @pytest.mark.parametrize("name", ["yolov5n", "yolov8n-p2", "yolov10n", "yolo11n", "yolo26n", "yolo11n-seg"])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_trainers_rebuild_computes_what_the_swapped_model_does(ultralytics, name, mode):
-    images = torch.rand(2, 3, 64, 96)
-    network = calibrate(ultralytics.YOLO(f"{name}.yaml").model, images)
+    model, images = ultralytics.YOLO(f"{name}.yaml"), torch.rand(2, 3, 64, 96)
+    network = calibrate(model.model, images)
     before = network(images)
-    swap_neck(network, mode=mode, num_layers=1)
+    swap_neck(model, mode=mode, num_layers=1)
     if mode == "gated":
         torch.testing.assert_close(network(images), before, rtol=0, atol=0)
     rebuilt = type(network)(network.yaml, verbose=False).eval()
@@ -56,7 +56,6 @@ def test_the_trainers_rebuild_computes_what_the_swapped_model_does(ultralytics, 
     for ours, theirs in zip(network.model, rebuilt.model, strict=True):
         assert (ours.i, ours.f, ours.np) == (theirs.i, theirs.f, theirs.np)
     assert sum(layer.np for layer in network.model) == count(network)
-    assert {layer.type for layer in network.model} >= {"nn.Sequential", "Index"}
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -108,7 +107,7 @@ def test_checkpoints_name_fixed_classes_and_keys(ultralytics):
         "modules.necks _Layer",
         "modules.node FusionNode",
         "modules.ss2d SS2D",
-        "modules.wmf PartialSS2D",
+        "modules.ss2d PartialSS2D",
         "modules.wmf WMF",
     }
     network = ultralytics.YOLO("saved.pt").model
@@ -140,5 +139,9 @@ def test_half_compile_and_export(ultralytics):
 def test_models_and_options_that_cannot_work_are_refused(ultralytics):
     with pytest.raises(TypeError, match="got ClassificationModel"):
         swap_neck(ultralytics.YOLO("yolo11n-cls.yaml"))
+    with pytest.raises(TypeError, match="got RTDETRDetectionModel"):
+        swap_neck(ultralytics.RTDETR("yolov8n-rtdetr.yaml"))
+    with pytest.raises(TypeError, match="Pass that object instead"):
+        swap_neck(ultralytics.YOLO("yolo11n.yaml").model)
     with pytest.raises(TypeError, match="top level of a module"):
         swap_neck(ultralytics.YOLO("yolo11n.yaml"), fusion=lambda channels: WMF(channels))

@@ -116,6 +116,11 @@ def swap(model: Any, gated: bool, **options: Any) -> None:
             f"swap_neck takes a YOLO detection model from a .pt or .yaml file, got {type(network).__name__}. "
             "Classifiers, RT-DETR, YOLO-World, YOLOE and exported models have no neck that it can swap."
         )
+    if network is model and hasattr(network, "task") and not getattr(network, "pt_path", None):
+        raise TypeError(
+            "This model belongs to a YOLO object whose train() would build its YAML file again, without the new neck. "
+            "Pass that object instead: swap_neck(yolo), or swap_neck(yolo).model for the bare model."
+        )
     try:
         pickle.dumps(options)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
