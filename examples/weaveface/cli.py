@@ -85,6 +85,8 @@ def _plain_errors() -> Iterator[None]:
 def _setup() -> None:
     # Pillow warns from half of the size that it refuses, and such photos are fine here.
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    # DDP compares the strides of depthwise gradients even along their axis of length one, which changes nothing.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
 
 @app.command()

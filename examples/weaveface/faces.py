@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou, nms
+from torchvision.ops import nms
 
-from weaveface.model.anchors import MIRRORED_LANDMARKS
+from weaveface.model.anchors import MIRRORED_LANDMARKS, pairwise_iou
 
 MAX_FACES = 750
 MERGE_IOU = 0.4
+_BLOCK = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,21 +63,22 @@ def suppress(faces: Faces, threshold: float) -> Faces:
     """The best `MAX_FACES` that score over `threshold` and survive non-maximum suppression, best first."""
     ranking = (faces.scores > threshold).nonzero()[:, 0]
     ranking = ranking[faces.scores[ranking].argsort(descending=True, stable=True)]
-    # A box is only ever suppressed by a better one, so the rest do not matter once enough have survived.
-    considered = 2 * MAX_FACES
-    while True:
-        best = ranking[:considered]
-        kept = best[nms(faces.boxes[best], faces.scores[best], MERGE_IOU)]
-        if len(kept) >= MAX_FACES or considered >= len(ranking):
-            return faces[kept[:MAX_FACES]]
-        considered *= 2
+    # In blocks, best first: one vectorised test removes most of each, and the rest do not matter once enough survive.
+    kept = ranking[:0]
+    for block in ranking.split(_BLOCK):
+        if len(kept):
+            block = block[pairwise_iou(faces.boxes[kept], faces.boxes[block]).amax(0) <= MERGE_IOU]
+        kept = torch.cat([kept, block[nms(faces.boxes[block], faces.scores[block], MERGE_IOU)]])
+        if len(kept) >= MAX_FACES:
+            break
+    return faces[kept[:MAX_FACES]]
 
 
 def vote(views: Sequence[Faces]) -> Faces:
     """Merges each surviving face with those that it suppresses: their score-weighted mean, at its own score."""
     faces = Faces(*(torch.cat([getattr(view, name) for view in views]) for name in ("boxes", "scores", "landmarks")))
     leaders = suppress(faces, 0)
-    overlapping = box_iou(leaders.boxes, faces.boxes) > MERGE_IOU
-    weights = (overlapping & (overlapping.cumsum(0) == 1)) * faces.scores
+    overlapping = pairwise_iou(leaders.boxes, faces.boxes) > MERGE_IOU
+    weights = (overlapping & (overlapping.cumsum(0, dtype=torch.int16) == 1)) * faces.scores
     weights /= weights.sum(1, keepdim=True)
     return Faces(weights @ faces.boxes, leaders.scores, torch.tensordot(weights, faces.landmarks, 1))

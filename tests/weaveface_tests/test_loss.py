@@ -54,6 +54,19 @@ def test_batched_loss_and_gradients_equal_a_loop_over_images(faces_per_image, de
     torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), predictions) for loss in (actual, expected)))
 
 
+def test_the_losses_of_processes_add_up_to_the_whole_batchs():
+    predictions, faces, owners = random_batch([2, 9])
+    counts, whole = [], detection_loss(predictions, ANCHORS, faces, owners)
+
+    def share(image, total):
+        own = Predictions(*(each[image, None] for each in predictions))
+        return detection_loss(own, ANCHORS, faces[owners == image], 0 * owners[owners == image], total)
+
+    for image in range(2):
+        share(image, lambda count: counts.append(count) or count)
+    torch.testing.assert_close(sum(share(image, lambda _: sum(counts)) for image in range(2)), whole)
+
+
 def test_a_small_face_gets_its_best_anchor_only_from_an_iou_of_a_fifth():
     boxes = corners(torch.tensor([[20.0, 20], [60, 60]]), torch.tensor([[8.0], [7]]))
     matched = match(boxes, torch.tensor([0, 0]), ANCHORS, 1)[0]

@@ -28,6 +28,14 @@ def corners(centres: Tensor, sizes: Tensor) -> Tensor:
     return torch.cat([centres - sizes / 2, centres + sizes / 2], dim=-1)
 
 
+def pairwise_iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """torchvision's `box_iou`, a coordinate at a time and in place: several times faster, in less memory."""
+    x1, y1, x2, y2 = boxes[:, :, None].unbind(1)
+    left, top, right, bottom = others.T.contiguous()
+    shared = x2.minimum(right).sub_(x1.maximum(left)).relu_().mul_(y2.minimum(bottom).sub_(y1.maximum(top)).relu_())
+    return shared.div_(((x2 - x1) * (y2 - y1) + (right - left) * (bottom - top)).sub_(shared))
+
+
 def encode_boxes(boxes: Tensor, anchors: Tensor) -> Tensor:
     """`[..., anchors, 4]`, from `x1 y1 x2 y2` to what the box head predicts."""
     low, high, centres, sides = boxes[..., :2], boxes[..., 2:], anchors[:, :2], anchors[:, 2:]

@@ -19,5 +19,6 @@ class Normalize(nn.Module):
         self.mean = channel_constant(MEAN_BGR)
 
     def forward(self, rgb: Tensor) -> Tensor:
-        planes = [plane - mean for plane, mean in zip(rgb.unbind(-1)[::-1], self.mean, strict=True)]
-        return torch.stack(planes, dim=-1).permute(0, 3, 1, 2)
+        # On flat rows: flipping or broadcasting along an axis of three is several times slower.
+        rows = torch.stack(rgb.unbind(-1)[::-1], dim=-1).flatten(2).to(self.mean.dtype)
+        return rows.sub_(self.mean.flatten().repeat(rgb.shape[2])).view(rgb.shape).permute(0, 3, 1, 2)

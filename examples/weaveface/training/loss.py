@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from weaveface.model.anchors import corners, encode_boxes, encode_landmarks
+from weaveface.model.anchors import corners, encode_boxes, encode_landmarks, pairwise_iou
 from weaveface.model.network import Predictions
 
 POSITIVE_IOU = 0.35
@@ -16,20 +16,12 @@ BOX_WEIGHT = 2.0
 TERMS = ("class", "box", "landmarks")
 
 
-def _iou(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """`[boxes, anchors]`, in a third of the memory that torchvision's `box_iou` takes."""
-    x1, y1, x2, y2 = boxes[:, :, None].unbind(1)
-    left, top, right, bottom = corners(anchors[:, :2], anchors[:, 2:]).T.contiguous()
-    shared = (x2.minimum(right) - x1.maximum(left)).relu_().mul_((y2.minimum(bottom) - y1.maximum(top)).relu_())
-    return shared.div_(((x2 - x1) * (y2 - y1) + anchors[:, 2].square()).sub_(shared))
-
-
 def match(boxes: Tensor, owners: Tensor, anchors: Tensor, images: int) -> Tensor:
     """`[images, anchors]`: the row of `boxes` that each anchor must predict, or -1 for background.
 
     The faces of all images lie in one list, so a crowd in one image costs the others nothing.
     """
-    iou = _iou(boxes, anchors)
+    iou = pairwise_iou(boxes, corners(anchors[:, :2], anchors[:, 2:]))
     best_iou, best_anchor = iou.max(1, keepdim=True)
     # Adding 1 makes a face's best anchor positive, and gives that face the first claim on it.
     iou.scatter_(1, best_anchor, best_iou + (best_iou >= BEST_ANCHOR_IOU))
