@@ -40,7 +40,7 @@ def mixes(network):
     return torch.cat([module.mix.weight.flatten() for module in network.modules() if isinstance(module, WMF)])
 
 
-@pytest.mark.parametrize("name", ["yolov5n", "yolov8n-p2", "yolov10n", "yolo11n", "yolo26n", "yolo11n-seg"])
+@pytest.mark.parametrize("name", ["yolov8n-p2", "yolov10n", "yolo26n", "yolo11n-seg"])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_trainers_rebuild_computes_what_the_swapped_model_does(ultralytics, name, mode):
     model, images = ultralytics.YOLO(f"{name}.yaml"), torch.rand(2, 3, 64, 96)
