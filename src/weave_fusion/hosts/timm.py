@@ -30,9 +30,10 @@ class TimmFeatures(nn.Module):
         require_positive(levels=levels)
         indices = timm_options.setdefault("out_indices", tuple(range(-levels, 0)))
         try:
-            self.body: Any = timm.create_model(name, pretrained=pretrained, features_only=True, **timm_options)
-            self.channels: list[int] = self.body.feature_info.channels()
-            self.strides: list[int] = self.body.feature_info.reduction()
+            self.body = timm.create_model(name, pretrained=pretrained, features_only=True, **timm_options)
+            info: Any = self.body.feature_info
+            self.channels: list[int] = info.channels()
+            self.strides: list[int] = info.reduction()
         except IndexError as error:
             raise ValueError(f"{name} does not have the feature levels {indices}: ask for fewer levels") from error
         if len(self.strides) > 1 and len(set(self.strides)) == 1:
