@@ -122,3 +122,15 @@ def publish(page: str, name: str, device: str, rows: Sequence[Mapping[str, Any]]
     if not found:
         raise ValueError(f"{path} has no '{marker}' ... '<!-- end -->' section to hold the table")
     path.write_text(text)
+
+
+def report(page: str, name: str, device: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """For rows that are their own table."""
+    save(name, device, rows)
+    publish(page, name, device, rows)
+
+
+def require_agreement(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    error = ((actual.float() - expected).norm() / expected.norm()).item()
+    if not error <= tolerance:
+        raise AssertionError(f"{name} differs from ours by {error:.1e}, so their times cannot be compared")

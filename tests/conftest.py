@@ -35,3 +35,11 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the data folder ../shared")
     return SHARED
+
+
+@pytest.fixture
+def poisoned_memory():
+    """In this mode PyTorch fills uninitialised memory with NaN, so an element that a kernel skips shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

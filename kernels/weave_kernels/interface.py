@@ -37,7 +37,8 @@ class ScanInputs(NamedTuple):
         return self[:-2]
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "ScanInputs":
-        return self._make((*tensors, self.softplus, self.directions))
+        u, delta, A, B, C, skip, bias = tensors
+        return ScanInputs(u, delta, A, B, C, skip, bias, self.softplus, self.directions)
 
 
 WEIGHT_SUM_EPSILON = 1e-4

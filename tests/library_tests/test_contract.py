@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import BACKENDS, NATIVE, assert_near, device_of, perturbed, pyramid
+from helpers import BACKENDS, NATIVE, assert_near, device_of, layer_by_layer, perturbed, pyramid
 from weave_fusion import FUSIONS, NECKS, SS2D, Deweave, FusionNode, Weave, use_backend
 
 
@@ -81,8 +81,9 @@ def test_compiles_once_for_all_sizes(case):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-def test_compiles_with_inductor(backend):
-    case = perturbed(Case("fpn", device=device_of(backend)))
+@pytest.mark.parametrize("name", ["bifpn", "sum_ss2d"])
+def test_compiles_with_inductor(backend, name):
+    case = perturbed(Case(name, device=device_of(backend)))
     maps, twin = case.example(device=device_of(backend)), copy.deepcopy(case)
     assert_all_near(step(case, torch.compile(case, fullgraph=True, dynamic=True), maps), step(twin, twin, maps))
     assert_all_near(case.buffers(), twin.buffers())
@@ -210,8 +211,9 @@ def test_flops_grow_with_the_batch(case):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_flops_are_the_papers_on_every_backend(backend):
-    case = Case("weave", device=device_of(backend))
+@pytest.mark.parametrize("prepare", [lambda case: case, layer_by_layer], ids=["fused", "layer by layer"])
+def test_flops_are_the_papers_on_every_backend(backend, prepare):
+    case = prepare(Case("weave", device=device_of(backend)))
     channels, scanned, states, rank, scans = 8, 4, 16, 1, 2
     per_token = scanned * (3 * scanned + 9 + scans * (2 * rank + 2 * states + 5 * states + 1))
     with use_backend(backend):

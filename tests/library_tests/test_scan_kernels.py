@@ -22,12 +22,7 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def poison_new_tensors():
-    """In this mode PyTorch fills uninitialised memory with NaN, so an element that a kernel skips shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 
 def make(backend, shape, states=16, directions=1, decay=1.0, softplus=True, layouts=("contiguous",) * 4, dtype=None):

@@ -96,7 +96,7 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._body = body
+        self._body, self.name = body, body.__name__
         self._pack = struct.Struct(_formats(_launch_type(body))).pack
 
     @cached_property
@@ -119,7 +119,7 @@ class Kernel:
         workers = workers_for(items)
         launch = self._pack(items, workers, *_words(arguments))
         if _parallel_for(0, workers, 1, self.compiled.address, launch):
-            raise RuntimeError(f"PyTorch could not run the kernel {self._body.__name__} on its threads")
+            raise RuntimeError(f"PyTorch could not run the kernel {self.name} on its threads")
 
 
 def kernel(body: Callable[..., None]) -> Kernel:
@@ -128,11 +128,6 @@ def kernel(body: Callable[..., None]) -> Kernel:
 
 def workers_for(items: int) -> int:
     return min(items, torch.get_num_threads())
-
-
-def empty(*shape: int) -> torch.Tensor:
-    """What kernels read and write, whatever the process's default dtype and device."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 @inline

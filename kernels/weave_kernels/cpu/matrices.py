@@ -81,7 +81,7 @@ def add_column_sums(total: Matrix, x: Matrix, rows: int, columns: int) -> None:
 
 
 def _panel(read: Callable[..., Vector]) -> Callable[..., None]:
-    """The product for as many columns as `read` loads, six rows at a time. The last rows repeat instead of being masked."""
+    """The product for the columns that `read` loads, six rows at a time. The last row repeats, in place of a mask."""
 
     @subroutine
     def panel(out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from weave_kernels.constants import LOG2_E
 from weave_kernels.cpu.functions import sigmoid, softplus
-from weave_kernels.cpu.launch import Share, ceil_div, empty, kernel, round_up, workers_for
+from weave_kernels.cpu.launch import Share, ceil_div, kernel, round_up, workers_for
+from weave_kernels.cpu.memory import empty, prefer_huge_pages
 from weave_kernels.cpu.recurrence import SWEEP_SCRATCH, TILE, Tile, sweep, sweep_back
 from weave_kernels.cpu.runtime import release, zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
@@ -221,12 +222,14 @@ def _describe(inputs: ScanInputs) -> tuple[Scan, int]:
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
     scan, items = _describe(inputs)
+    prefer_huge_pages(y)
     forward(items, scan, _strided(y), last)
 
 
 def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
     scan, items = _describe(inputs)
     du, ddelta, *rest = gradients
+    prefer_huge_pages(*gradients)
     backward(scan, items, dlast.contiguous(), _strided(dy, scan.directions), _strided(du), _strided(ddelta), *rest)
 
 

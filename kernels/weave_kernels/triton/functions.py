@@ -12,7 +12,7 @@ _LOG1P_TERMS = tl.constexpr(len(constants.LOG1P_SERIES))
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """A series keeps the digits of tiny steps, and leaves the exponential unit, which bounds the scan, to the decays."""
+    """A series keeps the digits of tiny steps, and leaves the busy exponential unit to the decays."""
     e = tl.exp2(tl.abs(x) * -LOG2_E)
     series = _LOG1P_SERIES[0] * e
     for index in tl.static_range(1, _LOG1P_TERMS):

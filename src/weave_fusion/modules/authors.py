@@ -31,7 +31,7 @@ def _neck_names(neck: WeaveBiFPN) -> dict[str, str]:
     levels = range(_FINEST_LEVEL, _FINEST_LEVEL + len(neck.in_channels))
     projections = {f"projections.{index}": f"0.p{level}_down_channel" for index, level in enumerate(levels)}
     projections["second_projection"] = f"0.p{levels[-1]}_down_channel_2"
-    names = {}
+    names: dict[str, str] = {}
     for ours, theirs in projections.items():
         names |= {f"{ours}.0": f"{theirs}.0.conv", f"{ours}.1": f"{theirs}.1"}
     passes = (("top_down", levels[:-1], "up", "w1"), ("bottom_up", levels[1:], "down", "w2"))

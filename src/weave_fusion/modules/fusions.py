@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.layout import ChannelNorm, Device, in_format_of
+from weave_fusion.modules.layout import ChannelNorm, Device, as_map, in_format_of
 from weave_fusion.modules.ss2d import PartialSS2D
 from weave_fusion.modules.wmf import WMF, require_pair
 from weave_fusion.ops.checks import require_choice, require_positive
@@ -101,7 +101,7 @@ class CrossAttentionFusion(_Baseline):
             for x in (self.query(x1), *self.key_value(x2).chunk(2, 1))
         )
         attended = F.scaled_dot_product_attention(query, key, value)
-        x = x1 + self.out_proj(attended.transpose(2, 3).reshape(x1.shape))
+        x = x1 + self.out_proj(as_map(attended.transpose(1, 2).flatten(2), x1))
         return x + self.mlp(x)
 
 

@@ -17,11 +17,21 @@ def in_format_of(given: Tensor, x: Tensor) -> Tensor:
     return channels_last(x) if is_channels_last(given) else x.contiguous()
 
 
+def as_tokens(x: Tensor) -> Tensor:
+    """`[batch, pixels, channels]`. Inductor cannot keep a 4-D view of dynamic size for the backward pass on a CPU."""
+    return x.flatten(2).transpose(1, 2)
+
+
+def as_map(tokens: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `as_tokens`: a view, except under `torch.compile`, for the same reason."""
+    x = tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
+    return x.contiguous() if torch.compiler.is_compiling() else x
+
+
 class ChannelNorm(nn.LayerNorm):
     """LayerNorm over the channels of a `[batch, channels, height, width]` map."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if x.dtype == torch.float32:  # The scan's output is, whatever the module's precision.
-            weight, bias = weight.float(), bias.float()
-        return F.layer_norm(x.permute(0, 2, 3, 1), self.normalized_shape, weight, bias, self.eps).permute(0, 3, 1, 2)
+        # The scan's output is float32, whatever the module's precision.
+        weight, bias = (p.float() if x.dtype == torch.float32 else p for p in (self.weight, self.bias))
+        return as_map(F.layer_norm(as_tokens(x), self.normalized_shape, weight, bias, self.eps), x)

@@ -5,10 +5,9 @@ from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
-from weave_fusion.modules.layout import ChannelNorm, Device, channels_last, in_format_of
+from weave_fusion.modules.layout import ChannelNorm, Device, as_map, as_tokens, channels_last, in_format_of
 from weave_fusion.ops.checks import require_choice, require_map, require_positive
 from weave_fusion.ops.reference import state_dtype
 from weave_fusion.ops.scan import MAX_STATES, scan
@@ -84,19 +83,23 @@ class SS2D(nn.Module):
         require_map("x", x, self.channels)
         content, gate = self.in_bn(self.in_proj(channels_last(x))).chunk(2, 1)
         u = F.silu(self.conv(content))
-        y = self.out_norm(self._scan(u.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+        y = self.out_norm(self._scan(u))
         return in_format_of(x, self.out_bn(self.out_proj(y.to(gate.dtype) * F.silu(gate))))
 
     def _scan(self, u: Tensor) -> Tensor:
-        """The sum of all directions over a `[batch, height, width, channels]` map."""
-        per_token = F.linear(u, self.token_weight.flatten(0, 1)).unflatten(3, (self.scans, -1))
-        low_rank, B, C = per_token.split([self.rank, self.d_state, self.d_state], 4)
-        delta = torch.bmm(rearrange(low_rank, "b h w k r -> k (b h w) r"), self.dt_weight.mT)
-        delta = delta.transpose(0, 1).unflatten(0, u.shape[:3])
+        """The sum of all directions."""
+        return as_map(scan(self.scan_inputs(u))[0].flatten(1, 2).sum(2), u)
+
+    def scan_inputs(self, u: Tensor) -> ScanInputs:
+        """What each direction makes of a map."""
+        (batch, _, height, width), tokens = u.shape, as_tokens(u).flatten(0, 1)
+        per_token = F.linear(tokens, self.token_weight.flatten(0, 1)).unflatten(1, (self.scans, -1))
+        low_rank, B, C = per_token.split([self.rank, self.d_state, self.d_state], 2)
+        delta = torch.bmm(low_rank.transpose(0, 1), self.dt_weight.transpose(1, 2)).transpose(0, 1)
+        shared = tokens.unsqueeze(1).expand_as(delta)
+        shared, delta, B, C = (x.unflatten(0, (batch, height, width)) for x in (shared, delta, B, C))
         A = -self.A_log.to(state_dtype(u)).exp()
-        shared = u.unsqueeze(3).expand_as(delta)
-        y, _ = scan(ScanInputs(shared, delta, A, B, C, self.skip, self.dt_bias, True, self.scans))
-        return y.sum(3)
+        return ScanInputs(shared, delta, A, B, C, self.skip, self.dt_bias, True, self.scans)
 
 
 class PartialSS2D(nn.Module):

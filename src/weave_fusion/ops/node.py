@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from weave_fusion.ops import backends
+from weave_fusion.ops.checks import require_one_device
 from weave_fusion.ops.scan import library, refuse_second_derivative, scan_flops
 from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights, kept_widths
 
@@ -47,6 +48,7 @@ def _channels_last(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _allocate_outputs(own: Tensor, neighbour: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    require_one_device(own, neighbour, *arguments[:_WEIGHTS], *arguments[-6:-2])
     (batch, channels, height, width), (keeps, dtype) = own.shape, arguments[-2:]
     scanned = NodeWeights(*arguments[:_WEIGHTS]).skip.shape[1]
     kept = batch * height * width * sum(kept_widths(channels, scanned)) if keeps else 0
@@ -71,21 +73,23 @@ def _sizes(channels: int, scans: int, scanned: int, states: int, rank: int) -> l
 def _inputs(
     own: Tensor, neighbour: Tensor, arguments: Sequence[Any], running: Sequence[Tensor]
 ) -> tuple[ModuleType, NodeInputs]:
-    """The kernels read raw memory, so a weight of another size or on another device must not get that far."""
+    """The kernels read raw memory, so a weight of another size must not get that far."""
     backend, epsilons, pools = arguments[_WEIGHTS : _WEIGHTS + 3]
     tensors = [x.contiguous() for x in (*arguments[:_WEIGHTS], *running)]
-    weights, device = NodeWeights(*tensors[:_WEIGHTS]), own.device
+    weights = NodeWeights(*tensors[:_WEIGHTS])
     sizes = _sizes(own.shape[1], *weights.A_log.shape, weights.dt_proj.shape[2])
     for name, x, size in zip(
         (*NodeWeights._fields, *Moments._fields), tensors, (weights[0].numel() and 2, *sizes), strict=False
     ):
-        if x.numel() != size or x.device != device:
+        if x.numel() != size:
             raise ValueError(
-                f"for maps on {device}, WMF's {name} must be {size} values there, not {list(x.shape)} on {x.device}"
+                f"for maps of {own.shape[1]} channels, WMF's {name} must be {size} values, not {list(x.shape)}"
             )
-    maps = (x.contiguous(memory_format=torch.channels_last) for x in (own, neighbour))
+    own, neighbour = (x.contiguous(memory_format=torch.channels_last) for x in (own, neighbour))
     moments = Moments(*tensors[_WEIGHTS:]) if running else None
-    return _load(backends.resolve(backend, own)), NodeInputs(*maps, weights, moments, Epsilons(*epsilons), pools)
+    return _load(backends.resolve(backend, own)), NodeInputs(
+        own, neighbour, weights, moments, Epsilons(*epsilons), pools
+    )
 
 
 def _forward(own: Tensor, neighbour: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -133,7 +137,8 @@ torch.library.register_autograd(_node_backward.default, refuse_second_derivative
 @register_flop_formula(_node)
 def _node_flops(own: Sequence[int], neighbour: Sequence[int], *arguments: Any, **_: Any) -> int:
     """What PyTorch counts for the layers: two for each weight of a product, per token or per pixel, and the scan."""
-    shapes, pixels = NodeWeights(*arguments[:_WEIGHTS]), own[0] * own[2] * own[3]
+    shapes: Any = NodeWeights(*arguments[:_WEIGHTS])
+    pixels = own[0] * own[2] * own[3]
     per_token = sum(map(prod, (shapes.in_proj, shapes.conv, shapes.token_proj, shapes.dt_proj, shapes.out_proj)))
     sequence = (2 * pixels, *shapes.skip)
     return 2 * pixels * (2 * per_token + prod(shapes.mix)) + scan_flops("", sequence, sequence, shapes.A_log)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from weave_fusion.ops import backends, onnx
+from weave_fusion.ops.checks import require_one_device
 from weave_fusion.ops.reference import state_dtype
 from weave_kernels.interface import ScanInputs
 
@@ -60,6 +61,14 @@ def _empty_like(x: Tensor, inputs: ScanInputs) -> Tensor:
 
 def _allocate_outputs(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     inputs = ScanInputs(*arguments)
+    require_one_device(*inputs.tensors)
+    (*tokens, groups, channels), states = inputs.u.shape, inputs.A.shape[-1]
+    per_state, per_channel = (*tokens, groups, states), (groups, channels)
+    shapes = [x.shape for x in inputs.tensors]
+    if shapes[1:] != [shapes[0], (*per_channel, states), per_state, per_state, per_channel, per_channel]:
+        raise ValueError(
+            f"u, delta, A, B, C, skip and bias do not fit together: their shapes are {[*map(list, shapes)]}"
+        )
     y = _empty_like(inputs.delta, inputs)
     return y, y.new_empty((y.shape[0], *inputs.A.shape))
 

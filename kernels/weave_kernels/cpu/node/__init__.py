@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from weave_kernels.cpu import scan
-from weave_kernels.cpu.launch import ceil_div, empty, round_up
+from weave_kernels.cpu.launch import ceil_div, round_up
 from weave_kernels.cpu.matrices import Matrix
+from weave_kernels.cpu.memory import empty, prefer_huge_pages
 from weave_kernels.cpu.node import entry, finish, projection, resize
 from weave_kernels.cpu.node.description import PIXELS, Kept, Node, Partials
 from weave_kernels.cpu.simd import LANES
@@ -34,7 +35,7 @@ class _Call:
         self.segments = batch * height * ceil_div(width, PIXELS)
         self.maps = _floats((inputs.own, inputs.neighbour))
         self.node = Node(
-            batch, height, width, *inputs.neighbour.shape[2:], channels, scanned, scans, states, rank, self.pitch,
+            batch, height, width, inputs.neighbour.shape[2], inputs.neighbour.shape[3], channels, scanned, scans, states, rank, self.pitch,
             weights.input_weights.numel() > 0, inputs.pools, weights, Moments(*_floats(moments)), inputs.epsilons,
         )  # fmt: skip
         widths = kept_widths(channels, scanned)
@@ -83,6 +84,7 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
     used = inputs.running or Moments.viewing(moments)
     call, keeps = _Call(inputs, used, kept), kept.numel() > 0
     node = call.node
+    prefer_huge_pages(out, kept)
     entry.enter(call.tiles, node, *call.maps, call.kept)
     if inputs.running is None:
         call.measure(0, 2, used.in_mean, used.in_variance)
@@ -104,6 +106,7 @@ def node_backward(
 ) -> None:
     call = _Call(inputs, Moments.viewing(moments), kept)
     node, workers, sizes = call.node, torch.get_num_threads(), [x.numel() for x in inputs.weights]
+    prefer_huge_pages(down, dneighbour)
     terms = empty(workers, len(dweights)).zero_()
     d = NodeWeights(*terms[0].split(sizes))
     partials = Partials(d, len(dweights), workers, 1 / call.tokens if inputs.running is None else 0.0)
@@ -127,7 +130,7 @@ def _scan_back(call: _Call, dy: Matrix, partials: Partials) -> Matrix:
     du, ddelta = call.rows(node.scans * call.pitch), call.rows(node.scans * call.pitch)
     dA, dskip, dbias = (empty(*x.shape) for x in (described.A, described.skip, described.bias))
     dB, dC = empty(2, node.batch, node.height, 2 * node.width, node.scans, node.states)
-    sequences = (call.sequences(x, per_scan) for x, per_scan in ((dy, 0), (du, call.pitch), (ddelta, call.pitch)))
+    sequences = (call.sequences(dy, 0), call.sequences(du, call.pitch), call.sequences(ddelta, call.pitch))
     scan.backward(described, items, empty(node.batch, *dA.shape).zero_(), *sequences, dA, dB, dC, dskip, dbias)
     for target, value in ((d.A_log, dA * described.A), (d.skip, dskip), (d.dt_bias, dbias)):
         target.copy_(value[:, : node.scanned].flatten())

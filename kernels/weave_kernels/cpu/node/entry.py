@@ -45,7 +45,8 @@ class _Inputs(NamedTuple):
 def _inputs(arena: Pointer, node: Node) -> _Inputs:
     given, weights = node.weights, zeros(arena, 3)
     if node.weighted:
-        first, second = max(given.input_weights[0], 0.0), max(given.input_weights[1], 0.0)
+        learned: Pointer = given.input_weights
+        first, second = max(learned[0], 0.0), max(learned[1], 0.0)
         weights[2] = first + second + WEIGHT_SUM_EPSILON
         weights[0], weights[1] = first / weights[2], second / weights[2]
     norm = layer_norm(arena, given.norm_gain, given.norm_shift, node.channels, node.epsilons.norm, TOKENS)

@@ -21,7 +21,7 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
     def launch_finish(scans: Tensor | None, out: Tensor | None) -> None:
         finish.finish[(call.pixel_tiles,)](
             scans, entered, passed, *call.gate_weights, weights.out_proj, call.out_bn, weights.mix, weights.mix_bias,
-            out, *(kept_later or [None] * 3), *call.sizes, call.shape,
+            out, *(kept_later or (None, None, None)), *call.sizes, call.shape,
         )  # fmt: skip
 
     with torch.cuda.device_of(out):

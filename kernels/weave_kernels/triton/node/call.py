@@ -26,7 +26,7 @@ class Call:
         batch, channels, height, width = inputs.own.shape
         self.scans, self.scanned, self.states = weights.A_log.shape
         # The products stand for convolutions, so they follow PyTorch's precision for those.
-        tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"
+        tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         self.shape = _shape(channels, *weights.A_log.shape, weights.dt_proj.shape[2], tf32, inputs.epsilons)
         self.pixels, self.tokens = batch * height * width, 2 * batch * height * width
         self.pixel_tiles, self.token_tiles = self.tiles(self.pixels), self.tiles(self.tokens)

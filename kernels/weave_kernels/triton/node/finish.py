@@ -96,7 +96,7 @@ def gate_back(
     gated: tl.tensor, dy: tl.tensor, dentered: tl.tensor, terms: tl.tensor,
     batch: tl.int32, height: tl.int32, width: tl.int32, shape: Shape,
 ) -> None:  # fmt: skip
-    """Rows are tokens. Fills the second half of `dentered`, and recomputes `gated`. `terms` is for the gain and shift."""
+    """Rows are tokens. Fills the second half of `dentered`, and recomputes `gated`. `terms`: the gain and shift."""
     token, live = tile_rows(batch, height, width, shape)
     column = tl.arange(0, shape.padded_scanned)[None, :]
     unit, scale, normed, z = _gate_inputs(

@@ -54,7 +54,7 @@ def write(
 def write_sum(
     terms: tl.tensor, slot: tl.constexpr, slots: tl.constexpr, column: tl.tensor, columns: tl.constexpr, x: tl.tensor
 ) -> None:
-    """This program's term of a sum over all rows, into `[programs, slots, columns]`: atomics would vary from run to run."""
+    """This program's term of a sum over all rows, into `[programs, slots, columns]`: atomics would not repeat."""
     write(terms, tl.program_id(0).to(tl.int64) * slots + slot, True, column, columns, tl.sum(x, 0, keep_dims=True))
 
 
@@ -107,7 +107,7 @@ def standardise_back(dunit: tl.tensor, unit: tl.tensor, scale: tl.tensor, column
 
 @triton.jit
 def batch_norm(norm: tl.tuple, column: tl.tensor, real: tl.tensor, epsilon: tl.constexpr) -> tl.tuple:
-    """From the gain, shift, mean and variance, to `(x - mean) * scale + shift`: folded at every call, so never stale."""
+    """From the gain, shift, mean and variance to `(x - mean) * scale + shift`, anew at every call."""
     gain, shift = tl.load(norm[0] + column, real, 0.0), tl.load(norm[1] + column, real, 0.0)
     mean, variance = tl.load(norm[2] + column, real, 0.0), tl.load(norm[3] + column, real, 1.0)
     return mean.to(tl.float32), gain.to(tl.float32) * tl.rsqrt(variance.to(tl.float32) + epsilon), shift.to(tl.float32)

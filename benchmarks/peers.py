@@ -1,0 +1,106 @@
+"""What users run today: the scan as a per-token loop or on mamba-ssm's kernel, the authors' model, effdet's BiFPN."""
+
+import copy
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from effdet import get_efficientdet_config
+from effdet.efficientdet import BiFpn
+from einops import rearrange
+from torch import Tensor, nn
+
+from weave_fusion import SS2D
+from weave_fusion.ops.reference import to_maps, to_sequences
+from weave_kernels.interface import ScanInputs
+
+HAS_MAMBA_SSM = find_spec("selective_scan_cuda") is not None
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def in_mambas_layout(inputs: ScanInputs) -> list[Tensor]:
+    """u, delta, A, B, C, D and delta_bias, with a reordered copy for each direction."""
+    u, delta, B, C = (
+        rearrange(to_sequences(x, inputs.directions), "b l g n -> b g n l").contiguous()
+        for x in (inputs.u, inputs.delta, inputs.B, inputs.C)
+    )
+    A, skip, bias = (x.flatten(0, 1).float() for x in (inputs.A, inputs.skip, inputs.bias))
+    return [u.flatten(1, 2), delta.flatten(1, 2), A, B, C, skip, bias]
+
+
+def per_token_loop(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor) -> Tensor:
+    """The usual fallback without CUDA: every decay and input at once, then a Python loop."""
+    x, dt = u.float(), F.softplus(delta.float() + bias[:, None])
+    B, C = (each.float().repeat_interleave(len(A) // each.shape[1], 1).permute(3, 0, 1, 2) for each in (B, C))
+    steps = dt.permute(2, 0, 1)[..., None]
+    state, outputs = torch.zeros(()), []
+    for decay, drive, readout in zip((steps * A).exp(), steps * x.permute(2, 0, 1)[..., None] * B, C, strict=True):
+        state = decay * state + drive
+        outputs.append(torch.einsum("bdn,bdn->bd", state, readout))
+    return (torch.stack(outputs, 2) + D[:, None] * x).to(u.dtype)
+
+
+def mambapy(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor) -> Tensor:
+    """Its parallel scan, once per group, in float32."""
+    from mambapy.mamba import MambaBlock
+
+    dt, groups = F.softplus(delta.float() + bias[:, None]), B.shape[1]
+    parts = zip(
+        u.float().chunk(groups, 1),
+        dt.chunk(groups, 1),
+        A.chunk(groups),
+        B.unbind(1),
+        C.unbind(1),
+        D.chunk(groups),
+        strict=True,
+    )
+    outputs = [
+        MambaBlock.selective_scan(None, x.mT, t.mT, a, b.float().mT, c.float().mT, d).mT for x, t, a, b, c, d in parts
+    ]
+    return torch.cat(outputs, 1).to(u.dtype)
+
+
+class MambaKernel(torch.autograd.Function):
+    """mamba-ssm's extension alone, without the package around it."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        import selective_scan_cuda
+
+        ctx.differentiate = selective_scan_cuda.bwd
+        out, chunk_states = selective_scan_cuda.fwd(*tensors[:6], None, tensors[6], True)
+        ctx.save_for_backward(*tensors, chunk_states)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, ...]:
+        *tensors, bias, chunk_states = ctx.saved_tensors
+        return tuple(ctx.differentiate(*tensors, None, bias, dout.contiguous(), chunk_states, None, None, True, False))
+
+
+class _AuthorsSS2D(SS2D):
+    @torch.compiler.disable  # Neither a loop over tokens nor the extension can be compiled.
+    def _scan(self, u: Tensor) -> Tensor:
+        inputs, (batch, channels, height, width) = self.scan_inputs(u), u.shape
+        inputs = inputs._replace(u=inputs.u.to(inputs.delta.dtype))
+        y = (MambaKernel.apply if u.is_cuda else per_token_loop)(*in_mambas_layout(inputs))
+        sequences = y.view(batch, self.scans, channels, -1).permute(0, 3, 1, 2)
+        return to_maps(sequences, self.scans, height, width).sum(3).permute(0, 3, 1, 2).float()
+
+
+def as_its_authors_run_it(model: Model) -> Model:
+    """A copy that runs layer by layer, with flipped copies, on mamba-ssm's kernel or else the loop."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, SS2D):
+            module.__class__ = _AuthorsSS2D
+    return model
+
+
+def effdet_bifpn(inputs: int, width: int, size: tuple[int, int]) -> nn.Module:
+    """Three convolutional layers over the levels of stride 8, 16 and 32."""
+    config = get_efficientdet_config("efficientdet_d0")
+    config.update({"max_level": 5, "num_levels": 3, "fpn_channels": width, "image_size": size})
+    return BiFpn(config, [{"num_chs": inputs, "reduction": stride} for stride in (8, 16, 32)])

@@ -1,0 +1,213 @@
+"""The fused node against the same module, layer by layer in float64."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrize, prune
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from helpers import KERNELS, NATIVE, assert_near, device_of, is_interpreted, layer_by_layer, perturbed, pyramid
+from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "weave_fusion":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+def operators(module, *maps):
+    with Recorder() as recorder:
+        module(*maps)
+    return [operator.name() for operator, _ in recorder.calls]
+
+
+def results(module, maps, dout):
+    parameter = next(module.parameters())
+    maps = [x.detach().to(parameter).requires_grad_() for x in maps]
+    with torch.no_grad():
+        found = {"inference": copy.deepcopy(module).eval()(*maps)}
+    found["out"] = module(*maps)
+    inputs = {"own": maps[0], "neighbour": maps[1], **dict(module.named_parameters())}
+    gradients = torch.autograd.grad(found["out"], list(inputs.values()), dout.to(parameter))
+    return found | dict(zip(inputs, gradients, strict=True)) | dict(module.named_buffers())
+
+
+def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32):
+    module, maps = module.to(dtype), [x.to(dtype) for x in maps]
+    dout = torch.randn_like(maps[0])
+    expected = results(copy.deepcopy(module).double(), maps, dout)
+    with use_backend(backend):
+        actual = results(module.to(device_of(backend)), maps, dout)
+    for name, exact in expected.items():
+        assert_near(actual[name], exact, tolerance, name, floor=1.0)  # Some gradients are 0 but for rounding.
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_any_width_size_and_mode(backend):
+    few = is_interpreted(backend)
+
+    @settings(max_examples=8 if few else 100)
+    @given(st.data())
+    def check(data):
+        def pick(*choices):
+            return data.draw(st.sampled_from(choices))
+
+        torch.manual_seed(0)
+        channels, divisor = pick((12, 2), (8, 1), (20, 4), *([] if few else [(64, 2), (88, 2), (160, 2)]))
+        height, width = pick((2, 3), (4, 1), (1, 5), *([] if few else [(7, 9), (3, 25), (2, 50)]))
+        source = pick(
+            None,
+            (-(-height // 2), -(-width // 2)),
+            (2 * height, 2 * width - 1),
+            (2 * height + 1, 2 * width),
+            (height, width),
+            (1, 1),
+        )
+        options = {"divisor": divisor, "scans": pick(2, 1, 4), "d_state": pick(3, 16), "init": pick("paper", "mamba")}
+        module = perturbed((FusionNode if source else WMF)(channels, **options)).train(pick(True, False))
+        maps = [torch.randn(2, channels, *size) for size in ((height, width), source or (height, width))]
+        compare(backend, module, maps)
+
+    check()
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize(
+    ("channels", "own", "neighbour", "resize"),
+    [(136, (1, 2), (1, 1), "up"), (8, (5, 7), (2, 3), "up"), (8, (3, 4), (5, 8), "down"), (8, (2, 3), (5, 4), "up")],
+    ids=["several blocks of channels", "several tiles", "pooled", "interpolated to a smaller size"],
+)
+def test_splits_of_the_work(backend, channels, own, neighbour, resize):
+    node = perturbed(FusionNode(channels, resize=resize, scans=1, d_state=2))
+    compare(backend, node, [torch.randn(2, channels, *size) for size in (own, neighbour)])
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_ties_in_the_pool_and_a_weight_below_zero(backend):
+    maps = [torch.randn(1, 8, 2, 3), torch.randint(-1, 2, (1, 8, 3, 6)).float()]
+    for weights in ([0.7, 1.2], [-0.5, 1.0]):
+        node = perturbed(FusionNode(8, scans=1, d_state=2)).eval()
+        node.input_weights.data = torch.tensor(weights)
+        compare(backend, node, maps)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_rounds_only_the_results(backend, dtype):
+    node = perturbed(FusionNode(8, scans=1, d_state=2))
+    compare(backend, node, pyramid([8, 8], 2, 3), torch.finfo(dtype).eps * 2, dtype)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("neighbour", [(1, 2), (4, 6)])
+def test_nan_in_the_neighbour_shows_in_its_own_image_only(backend, neighbour):
+    node = perturbed(FusionNode(8, d_state=2, device=device_of(backend))).eval()
+    maps = [torch.randn(2, 8, *size, device=device_of(backend)) for size in ((2, 3), neighbour)]
+    with use_backend(backend), torch.no_grad():
+        clean = node(*maps)
+        maps[1][0, 3, 0, 1] = torch.nan
+        dirty = node(*maps)
+    assert dirty[0].isnan().all()
+    assert torch.equal(dirty[1], clean[1])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_every_run_gives_the_same_bits(backend):
+    for maps in (pyramid([64, 64], 30, 41), pyramid([64, 64], 30, 41)[::-1]):
+        node, dout = perturbed(FusionNode(64, device=device_of(backend))), torch.randn_like(maps[0])
+        first, second = (results(copy.deepcopy(node), maps, dout) for _ in range(2))
+        assert all(map(torch.equal, first.values(), second.values()))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_opcheck(training):
+    node = FusionNode(32).train(training)  # No padding, which is never read and so never written.
+    with Recorder() as recorder:
+        node(*pyramid([32, 32], 3, 4))
+    ((operator, arguments),) = recorder.calls
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_default_call_is_fused():
+    assert operators(WeaveBiFPN([4, 4, 4], 8, 1), pyramid([4, 4, 4], 5, 6)) == ["weave_fusion::node"] * 4
+    assert operators(layer_by_layer(WMF(8)), *torch.randn(2, 1, 8, 2, 2)) == ["weave_fusion::scan"]
+
+
+def sgd_step(wmf, maps):
+    wmf(*maps).sum().backward()
+    torch.optim.SGD(wmf.parameters(), 0.01).step()
+
+
+def average_through_data(wmf, _):
+    for x in (*wmf.parameters(), wmf.scan.ss2d.out_bn.running_var):
+        x.data.mul_(0.9)  # No version counter notices this.
+
+
+def replace_the_conv(wmf, _):
+    wmf.scan.ss2d.conv = nn.Conv2d(4, 4, 3, padding=2, dilation=2, groups=4).to(wmf.mix.weight)
+
+
+CHANGES = {
+    "an optimiser step": sgd_step,
+    "an EMA update": average_through_data,
+    "load_state_dict": lambda wmf, _: wmf.load_state_dict(WMF(8).state_dict()),
+    "a cast and back": lambda wmf, _: wmf.bfloat16().float(),
+    "new running moments": lambda wmf, maps: wmf.train()(*maps),
+    "another epsilon": lambda wmf, _: setattr(wmf.scan.ss2d.in_bn, "eps", 0.1),
+    "a replaced layer": replace_the_conv,
+    "another padding": lambda wmf, _: setattr(wmf.scan.ss2d.conv, "padding_mode", "replicate"),
+    "a hook": lambda wmf, _: wmf.mix.register_forward_hook(lambda *call: 2 * call[2]),
+    "pruning": lambda wmf, _: prune.l1_unstructured(wmf.mix, "weight", 0.5),
+    "a parametrization": lambda wmf, _: parametrize.register_parametrization(wmf.scan.ss2d, "skip", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_change_of_the_module_shows_at_once(backend, change):
+    wmf, maps = (
+        perturbed(WMF(8, device=device_of(backend))).eval(),
+        torch.randn(2, 2, 8, 3, 4, device=device_of(backend)),
+    )
+    with torch.no_grad():
+        before = wmf(*maps)
+    CHANGES[change](wmf, maps)
+    with torch.no_grad():
+        after = wmf.eval()(*maps)
+        assert not torch.allclose(after, before, atol=1e-4)
+        assert_near(after, layer_by_layer(wmf)(*maps))
+
+
+def test_weights_that_do_not_fit_never_reach_the_kernels():
+    wmf, maps = WMF(8), torch.randn(2, 1, 8, 2, 2)
+    with pytest.raises(ValueError, match=r"float16, but WMF's weights are torch\.float32"):
+        wmf(*maps.half())
+    with pytest.raises(ValueError, match=r"one device, not on cpu and meta"):
+        WMF(8, device="meta").eval()(*maps)
+    wmf.mix = nn.Conv2d(16, 4, 1)
+    with pytest.raises(ValueError, match=r"mix must be 128 values.*\[4, 16, 1, 1\]"):
+        wmf(*maps)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_its_inputs_and_weights():
+    neck, maps = WeaveBiFPN([8, 8], device="cuda").eval().requires_grad_(False), pyramid([8, 8], 9, 7, device="cuda")
+    neck(maps)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = neck(maps)
+    maps[0].normal_()
+    perturbed(neck)
+    graph.replay()
+    assert all(map(torch.equal, captured, neck(maps)))
