@@ -126,7 +126,7 @@ def test_a_whole_detector_exports_to_onnx_for_other_sizes(body, tmp_path):
             backbone_name="mobilenet_v3_small", weights=None, fpn=True, norm_layer=torch.nn.BatchNorm2d
         )
     )
-    backbone = calibrate(open_gates(swap_neck(backbone)), torch.rand(4, 3, 96, 128))
+    backbone = calibrate(open_gates(swap_neck(backbone)), 2 * torch.randn(4, 3, 96, 128))
     anchors = detection.rpn.AnchorGenerator(((64,), (96,), (128,)), ((1.0,),) * 3)
     model = detection.FasterRCNN(backbone, 2, 96, 160, rpn_anchor_generator=anchors, **FEW_BOXES).eval()
     path, sizes = tmp_path / "model.onnx", {"input_names": ["image"], "dynamic_axes": {"image": [1, 2]}}
