@@ -26,7 +26,7 @@ from weaveface_tests.helpers import SMALL, SMALL_OPTIONS, run
 
 SHORT = Recipe(epochs=3, batch_size=2, size=64)
 SHORT_OPTIONS = (*SMALL_OPTIONS, "--epochs", "3", "--batch-size", "2", "--size", "64", "--cpu")
-ON_CPU = Execution(cpu=True)
+ON_CPU = Execution(cpu=True, workers=0)
 PHOTOS = (
     "0--Parade/0_Parade_marchingband_1_849.webp",
     "13--Interview/13_Interview_Interview_Sequences_13_532.webp",
@@ -147,7 +147,8 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(toy_labels, tmp_path):
     assert load(tmp_path / "run" / CHECKPOINT).config == SMALL
 
 
-def test_two_runs_cannot_share_a_folder(toy_labels, tmp_path):
+def test_two_runs_cannot_share_a_folder(toy_labels, tmp_path, monkeypatch):
+    monkeypatch.setattr("weaveface.training.loop.LOCK_SECONDS", 0)
     with FileLock(tmp_path / ".lock"):
         assert "another run is training" in run("train", toy_labels, *SHORT_OPTIONS, "--out", tmp_path).stderr
 

@@ -36,6 +36,7 @@ from weaveface.weights import is_finite, save
 
 CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
 STEPS_PER_REPORT = 20
+LOCK_SECONDS = 10  # The loading processes of a killed run may hold its lock for five.
 
 
 def _accelerator(config: Config, execution: Execution) -> Accelerator:
@@ -113,7 +114,7 @@ class Trainer:
             return nullcontext()
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            return FileLock(self.folder / ".lock").acquire(blocking=False)
+            return FileLock(self.folder / ".lock").acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise InputError(f"another run is training into {self.folder}") from None
 
@@ -142,12 +143,12 @@ class Trainer:
         local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         cache = decode_all(self.examples, device, local_processes) if self.execution.cache else None
         workers = self.execution.workers
-        if workers is None:  # On a CPU, the network already keeps every core busy.
-            workers = (
-                0
-                if device.type == "cpu"
-                else min(2 if self.execution.cache else 16, psutil.cpu_count() // local_processes)
-            )
+        if workers is None:
+            cores = psutil.cpu_count() // local_processes
+            if device.type == "cpu":  # The network needs most of the cores itself.
+                workers = 0 if self.execution.cache else max(1, cores // 4)
+            else:
+                workers = min(2 if self.execution.cache else 16, cores)
         places = (range(step * size + rank, (step + 1) * size, processes) for step in count(self.state.step))
         return batches(self.examples, self.recipe, places, device, cache, workers)
 
