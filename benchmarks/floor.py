@@ -9,7 +9,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.harness import report, time_side_by_side
-from benchmarks.neck import INPUTS, VGA, pyramid
+from benchmarks.models import VGA
+from benchmarks.neck import INPUTS, pyramid
 from weave_fusion import WeaveBiFPN
 from weave_kernels.cpu.launch import Kernel, Share, kernel
 from weave_kernels.cpu.memory import empty

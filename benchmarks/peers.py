@@ -33,12 +33,12 @@ def in_mambas_layout(inputs: ScanInputs) -> list[Tensor]:
 def per_token_loop(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor) -> Tensor:
     """The usual fallback without CUDA: every decay and input at once, then a Python loop."""
     x, dt = u.float(), F.softplus(delta.float() + bias[:, None])
-    B, C = (each.float().repeat_interleave(len(A) // each.shape[1], 1).permute(3, 0, 1, 2) for each in (B, C))
-    steps = dt.permute(2, 0, 1)[..., None]
+    B, C = (each.float().repeat_interleave(len(A) // each.shape[1], 1) for each in (B, C))
+    decays, drives = (dt[..., None] * A[:, None]).exp(), (dt * x)[..., None] * B.mT
     state, outputs = torch.zeros(()), []
-    for decay, drive, readout in zip((steps * A).exp(), steps * x.permute(2, 0, 1)[..., None] * B, C, strict=True):
-        state = decay * state + drive
-        outputs.append(torch.einsum("bdn,bdn->bd", state, readout))
+    for token in range(u.shape[2]):
+        state = decays[:, :, token] * state + drives[:, :, token]
+        outputs.append(torch.einsum("bdn,bdn->bd", state, C[..., token]))
     return (torch.stack(outputs, 2) + D[:, None] * x).to(u.dtype)
 
 

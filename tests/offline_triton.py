@@ -1,12 +1,14 @@
 """Compiles Triton kernels for a GPU that is not there. Needs a process of its own, without the interpreter."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +18,11 @@ from triton.runtime.jit import JITFunction
 
 from weave_fusion import FusionNode, selective_scan, use_backend
 from weave_fusion.ops import backends
+
+
+def environment_without_interpreter():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return environment | {"PYTHONPATH": str(Path(__file__).parent)}
 
 
 def compile_launches(capability, work):

@@ -14,6 +14,7 @@ from weaveface.errors import InputError
 from weaveface.faces import Faces, suppress, vote
 from weaveface.images import ImageSource, read_ahead, read_image
 from weaveface.model.network import Candidates, WeaveFace
+from weaveface.replay import Replayer
 from weaveface.settings import BENCHMARK_THRESHOLD, DEFAULT_THRESHOLD, MAX_MEGAPIXELS, require_range
 from weaveface.weights import load
 
@@ -68,7 +69,7 @@ class Detector:
         self.threshold, self.multi_scale, self.max_megapixels = threshold, multi_scale, max_megapixels
         self.device = choose_device(device)
         self.candidates = Candidates(weights if isinstance(weights, WeaveFace) else load(weights))
-        self.candidates.to(self.device).eval()
+        self._run = Replayer(self.candidates.to(self.device).eval())
 
     def __call__(self, image: ImageSource) -> Faces:
         """The faces of one image, best first, on the CPU."""
@@ -99,7 +100,7 @@ class Detector:
             return faces.cpu().clipped(*size)
 
     def _look(self, view: Tensor, width: int, height: int, threshold: float) -> Faces:
-        faces = suppress(Faces(*self.candidates(view[None]))[0], threshold)
+        faces = suppress(Faces(*self._run(view[None]))[0], threshold)
         return faces.scaled(width / view.shape[1], height / view.shape[0])
 
     def _vote(self, views: list[Tensor], width: int, height: int) -> Faces:

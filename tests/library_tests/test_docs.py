@@ -8,7 +8,7 @@ import weave_fusion
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["docs/library.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -86,8 +86,14 @@ def test_any_width_size_and_mode(backend):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(
     ("channels", "own", "neighbour", "resize"),
-    [(136, (1, 2), (1, 1), "up"), (8, (5, 7), (2, 3), "up"), (8, (3, 4), (5, 8), "down"), (8, (2, 3), (5, 4), "up")],
-    ids=["several blocks of channels", "several tiles", "pooled", "interpolated to a smaller size"],
+    [
+        (136, (1, 2), (1, 1), "up"),
+        (8, (5, 7), (2, 3), "up"),
+        (8, (3, 4), (5, 8), "down"),
+        (8, (2, 3), (5, 4), "up"),
+        (8, (2, 3), (2, 3), "down"),
+    ],
+    ids=["several blocks of channels", "several tiles", "pooled", "interpolated to a smaller size", "equal sizes"],
 )
 def test_splits_of_the_work(backend, channels, own, neighbour, resize):
     node = perturbed(FusionNode(channels, resize=resize, scans=1, d_state=2))

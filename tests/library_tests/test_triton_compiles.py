@@ -1,10 +1,8 @@
 """Every Triton kernel compiles for real GPUs, whether or not one is here."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -20,10 +18,10 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # Of the consumer GPUs of compute capability
     [(90, 64, "float32", True), (80, 88, "bfloat16", False), (80, 256, "float16", True)],
 )
 def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, tf32):
-    script = Path(__file__).parents[1] / "offline_triton.py"
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, json.dumps([capability, channels, dtype, tf32])]
-    report = json.loads(subprocess.check_output(command, env=environment))
+    from offline_triton import environment_without_interpreter
+
+    command = [sys.executable, "-m", "offline_triton", json.dumps([capability, channels, dtype, tf32])]
+    report = json.loads(subprocess.check_output(command, env=environment_without_interpreter()))
     assert report["never launched"] == []
     assert report["compiled for new sizes"] == []
     assert report["launches at inference"] == ["enter", "project", "summarise", "carry", "replay", "finish"]

@@ -1,12 +1,11 @@
-"""DCNv3 (Wang et al., CVPR 2023) in plain PyTorch."""
+"""DCNv3 (Wang et al., CVPR 2023)."""
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-POINTS = 9
-GROUP_WIDTH = 16
+from weaveface.kernels import GROUP_WIDTH, POINTS, has_kernels, sample
 
 
 def deformable_sample(values: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
@@ -59,9 +58,12 @@ class DCNv3(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query = F.gelu(self.query_norm(self.query_conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)))
-        sampled = deformable_sample(
-            self.input_proj(x).unflatten(-1, (self.groups, GROUP_WIDTH)),
-            self.offset(query).unflatten(-1, (self.groups, POINTS, 2)),
-            self.mask(query).unflatten(-1, (self.groups, POINTS)).softmax(-1),
+        values = self.input_proj(x).unflatten(-1, (self.groups, GROUP_WIDTH))
+        offsets = self.offset(query).unflatten(-1, (self.groups, POINTS, 2))
+        logits = self.mask(query).unflatten(-1, (self.groups, POINTS))
+        sampled = (
+            sample(values, offsets, logits)
+            if has_kernels(x)
+            else deformable_sample(values, offsets, logits.softmax(-1))
         )
         return self.narrow(self.output_proj(sampled.flatten(-2)))

@@ -54,13 +54,17 @@ def _formats(kind: Any) -> str:
     return "d" if kind == types.float64 else "q"
 
 
-def _words(values: tuple[Any, ...]) -> list[float]:
+def flatten(values: tuple[Any, ...]) -> list[float]:
+    """Arguments as the words that a kernel reads. Several launches can share the result, in place of the tuple."""
     words: list[float] = []
     for value in values:
-        if isinstance(value, tuple):
-            words += _words(value)
+        kind = type(value)
+        if kind is int or kind is bool or kind is float:
+            words.append(value)
+        elif isinstance(value, torch.Tensor):
+            words.append(value.data_ptr())
         else:
-            words.append(value if isinstance(value, (int, float)) else value.data_ptr())
+            words += value if kind is list else flatten(value)
     return words
 
 
@@ -117,7 +121,7 @@ class Kernel:
     def __call__(self, items: int, *arguments: Any) -> None:
         """Shares `range(items)` among `workers_for(items)` workers."""
         workers = workers_for(items)
-        launch = self._pack(items, workers, *_words(arguments))
+        launch = self._pack(items, workers, *flatten(arguments))
         if _parallel_for(0, workers, 1, self.compiled.address, launch):
             raise RuntimeError(f"PyTorch could not run the kernel {self.name} on its threads")
 

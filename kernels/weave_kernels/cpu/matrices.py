@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from weave_kernels.cpu.launch import round_up
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, Vector, inline, load, load_pair, subroutine
+from weave_kernels.cpu.simd import (
+    FLOATS_PER_LINE,
+    LANES,
+    Pointer,
+    Vector,
+    inline,
+    load,
+    load_pair,
+    prefetch,
+    subroutine,
+)
 from weave_kernels.cpu.tiles import copy, transpose
 
 
@@ -37,6 +47,13 @@ def put(x: Matrix, row: int, column: int, value: Vector) -> None:
 @inline
 def add_to(x: Matrix, row: int, column: int, value: Vector) -> None:
     put(x, row, column, get(x, row, column) + value)
+
+
+@subroutine
+def fetch(x: Matrix, first: int, rows: int) -> None:
+    """Starts bringing in rows for the next tile. The processor cannot guess them from reads that run down columns."""
+    for offset in range(first * x.pitch, (first + rows) * x.pitch, FLOATS_PER_LINE):
+        prefetch(x.data, offset)
 
 
 @subroutine

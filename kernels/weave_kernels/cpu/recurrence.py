@@ -14,6 +14,7 @@ from weave_kernels.cpu.simd import (
     Pointer,
     add_products,
     load,
+    load_four,
     load_quad,
     row_sums,
     splat_quad,
@@ -71,7 +72,6 @@ def sweep_back(
     clear(d.dt, count * tile.channels)
     clear(d.drive, count * tile.channels)
     for n in range(0, tile.states, 4):
-        clear(dB_lanes, 2 * TILE * QUAD)
         for channel in range(0, tile.channels, LANES):
             slot = channel * tile.states + n * LANES
             rate, h = load_quad(rates, slot), load_quad(state, slot)
@@ -81,14 +81,22 @@ def sweep_back(
                 h *= decay
                 decays[t * QUAD], decayed[t * QUAD] = decay, h
                 h += load(tile.drive, here) * spread(tile.B, row)
-                dC_lanes[t * QUAD] = load_quad(dC_lanes, t * QUAD) + h * load(dy, here)
             A, g, dA_tile = rate * LN_2, load_quad(dstate, slot), splat_quad(0.0)
             for t in range(count - 1, -1, -1):
                 here, row = t * tile.channels + channel, t * tile.states + n
-                g += spread(tile.C, row) * load(dy, here)
-                dB_lanes[t * QUAD] = load_quad(dB_lanes, t * QUAD) + g * load(tile.drive, here)
-                d.drive[here] = add_products(load(d.drive, here), g, spread(tile.B, row))
-                dlog_decay = g * load_quad(decayed, t * QUAD)
+                dout, drive, B, kept = (
+                    load(dy, here),
+                    load(tile.drive, here),
+                    spread(tile.B, row),
+                    load_quad(decayed, t * QUAD),
+                )
+                g += spread(tile.C, row) * dout
+                dB, dC = g * drive, (kept + drive * B) * dout
+                if channel:
+                    dB, dC = dB + load_quad(dB_lanes, t * QUAD), dC + load_quad(dC_lanes, t * QUAD)
+                dB_lanes[t * QUAD], dC_lanes[t * QUAD] = dB, dC
+                d.drive[here] = add_products(load(d.drive, here), g, B)
+                dlog_decay = g * kept
                 d.dt[here] = add_products(load(d.dt, here), dlog_decay, A)
                 dA_tile += dlog_decay * load(tile.dt, here)
                 g *= load_quad(decays, t * QUAD)
@@ -97,5 +105,4 @@ def sweep_back(
             for first in range(0, 4 * count, LANES):
                 sums[first] = row_sums(lanes + first * LANES)
             for t in range(count):
-                for offset in range(4):
-                    target[t * tile.states + n + offset] = sums[4 * t + offset]
+                target[t * tile.states + n] = load_four(sums, 4 * t)

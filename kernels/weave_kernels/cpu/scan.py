@@ -107,13 +107,14 @@ def _part_of(x: Strided, work: Work) -> Strided:
 
 
 @subroutine
-def _stage(scan: Scan, work: Work, start: int) -> Run:
+def _stage(scan: Scan, work: Work, start: int, onward: int, needs_C: bool) -> Run:
     """Fills the tiles for the tokens from step `start`; y starts as the skip term."""
-    run, tile = plan_run(start, TILE, scan.height, scan.width, scan.directions, work.group), work.tile
+    run, tile = plan_run(start, onward, scan.height, scan.width, scan.directions, work.group), work.tile
     for target, x in ((work.u, scan.u), (work.delta, scan.delta)):
         read_tile(target, tile.channels, _part_of(x, work), run, work.channels)
-    for target, x in ((tile.B, scan.B), (tile.C, scan.C)):
-        read_tile(target, tile.states, select(x, work.batch, work.group, 0), run, scan.states)
+    read_tile(tile.B, tile.states, select(scan.B, work.batch, work.group, 0), run, scan.states)
+    if needs_C:
+        read_tile(tile.C, tile.states, select(scan.C, work.batch, work.group, 0), run, scan.states)
     for channel in range(0, tile.channels, LANES):
         for here in range(channel, run.count * tile.channels, tile.channels):
             u, dt = load(work.u, here), load(work.delta, here) + load(work.bias, channel)
@@ -129,7 +130,7 @@ def forward(share: Share, scan: Scan, y: Strided, last: Pointer) -> None:
         work = _begin(scan, item, share.arena)
         _read_weights(scan, work)
         for start in range(0, scan.height * scan.width, TILE):
-            run = _stage(scan, work, start)
+            run = _stage(scan, work, start, TILE, True)
             sweep(work.tile, run.count, work.rates, work.state, work.y, True)
             write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
         _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
@@ -159,9 +160,9 @@ def _differentiate(
     scratch, tiles = zeros(arena, SWEEP_SCRATCH), ceil_div(scan.height * scan.width, TILE)
     for index in range(tiles):
         copy(checkpoints + index * state_size, work.state, state_size)
-        sweep(tile, _stage(scan, work, index * TILE).count, work.rates, work.state, work.y, False)
+        sweep(tile, _stage(scan, work, index * TILE, TILE, False).count, work.rates, work.state, work.y, False)
     for index in range(tiles - 1, -1, -1):
-        run = _stage(scan, work, index * TILE)
+        run = _stage(scan, work, index * TILE, -TILE, True)
         read_tile(d.y, pitch, _part_of(dy, work), run, work.channels)
         sweep_back(
             tile, run.count, work.rates, checkpoints + index * state_size, d.y, d.state, d.rates, d.tile, scratch

@@ -21,6 +21,7 @@ Pointer: TypeAlias = Any
 
 LANES = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else 8
 QUAD = 4 * LANES
+FLOATS_PER_LINE = 16
 
 _FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
@@ -193,6 +194,11 @@ def store_some(builder: Any, pointer: Any, offset: Any, count: Any, x: Any) -> N
 @instruction(quad_type, PointerType, types.Integer)
 def load_quad(builder: Any, pointer: Any, offset: Any) -> Any:
     return _load(builder, _at(builder, pointer, offset), QUAD)
+
+
+@instruction(VectorType(4), PointerType, types.Integer)
+def load_four(builder: Any, pointer: Any, offset: Any) -> Any:
+    return _load(builder, _at(builder, pointer, offset), 4)
 
 
 @instruction(VectorType(2 * LANES), PointerType, types.Integer)

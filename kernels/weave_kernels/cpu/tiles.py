@@ -2,7 +2,17 @@
 
 from typing import NamedTuple
 
-from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine, transpose_block
+from weave_kernels.cpu.simd import (
+    FLOATS_PER_LINE,
+    LANES,
+    Pointer,
+    inline,
+    load,
+    prefetch,
+    splat,
+    subroutine,
+    transpose_block,
+)
 
 
 class Strided(NamedTuple):
@@ -20,6 +30,7 @@ class Run(NamedTuple):
 
     start: int
     count: int  # type: ignore[assignment]
+    onward: int  # From this run's start to that of the next one to be worked on.
     height: int
     width: int
     by_column: bool
@@ -27,11 +38,9 @@ class Run(NamedTuple):
 
 
 @inline
-def plan_run(start: int, most: int, height: int, width: int, directions: int, group: int) -> Run:
-    count = min(most, height * width - start)
-    return Run(
-        start, count, height, width, (directions == 4) & (group % 2 == 1), (directions > 1) & (2 * group >= directions)
-    )
+def plan_run(start: int, onward: int, height: int, width: int, directions: int, group: int) -> Run:
+    by_column, backwards = (directions == 4) & (group % 2 == 1), (directions > 1) & (2 * group >= directions)
+    return Run(start, min(abs(onward), height * width - start), onward, height, width, by_column, backwards)
 
 
 @inline
@@ -80,19 +89,41 @@ def transpose(target: Pointer, target_pitch: int, source: Pointer, source_pitch:
             transpose_block(into, target_pitch, out_of, source_pitch)
 
 
+@inline
+def _fetch_next(x: Strided, run: Run, token: int, channels: int) -> None:
+    """Asks for the next run's counterpart of a token."""
+    ahead = run.onward * (run.width if run.by_column else 1) * (-1 if run.backwards else 1)
+    for channel in range(0, channels, FLOATS_PER_LINE):
+        prefetch(x.data, (token + ahead) * x.token + channel)
+
+
+@inline
+def _fetch_next_lines(x: Strided, run: Run, channels: int) -> None:
+    """The same where the tokens are adjacent."""
+    for channel in range(channels):
+        for token in range(0, run.count, FLOATS_PER_LINE):
+            prefetch(x.data, channel * x.channel + run.start + run.onward + token)
+
+
 @subroutine
 def read_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) -> None:
     if x.channel == 1:
         for index in range(run.count):
-            copy(tile + index * pitch, x.data + token_at(run, index) * x.token, channels)
+            token = token_at(run, index)
+            copy(tile + index * pitch, x.data + token * x.token, channels)
+            _fetch_next(x, run, token, channels)
     else:
         transpose(tile, pitch, x.data + run.start, x.channel, channels, run.count)
+        _fetch_next_lines(x, run, channels)
 
 
 @subroutine
 def write_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) -> None:
     if x.channel == 1:
         for index in range(run.count):
-            copy(x.data + token_at(run, index) * x.token, tile + index * pitch, channels)
+            token = token_at(run, index)
+            copy(x.data + token * x.token, tile + index * pitch, channels)
+            _fetch_next(x, run, token, channels)
     else:
         transpose(x.data + run.start, x.channel, tile, pitch, run.count, channels)
+        _fetch_next_lines(x, run, channels)

@@ -24,7 +24,7 @@ def as_tokens(x: Tensor) -> Tensor:
 
 def as_map(tokens: Tensor, like: Tensor) -> Tensor:
     """The inverse of `as_tokens`: a view, except under `torch.compile`, for the same reason."""
-    x = tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
+    x = tokens.view(like.shape[0], like.shape[2], like.shape[3], tokens.shape[2]).permute(0, 3, 1, 2)
     return x.contiguous() if torch.compiler.is_compiling() else x
 
 

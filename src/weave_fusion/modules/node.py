@@ -25,7 +25,7 @@ def _halves(x: Tensor, height: int, width: int) -> bool:
 def downsample(x: Tensor, height: int, width: int) -> Tensor:
     """A 3x3 max pool of stride 2 over zero padding, where the size halves, rounded up or down; else an adaptive one."""
     if not _halves(x, height, width):
-        return F.adaptive_max_pool2d(x, (height, width))
+        return x if x.shape[2:] == (height, width) else F.adaptive_max_pool2d(x, (height, width))
     rows, columns = 2 * height + 1 - x.shape[2], 2 * width + 1 - x.shape[3]
     padded = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
     return F.max_pool2d(padded, 3, 2)
@@ -72,8 +72,9 @@ class FusionNode(nn.Module):
         require_compatible(own=own, neighbour=neighbour)
         _, _, height, width = own.shape
         is_finer = self.resize == "down" if self.resize else neighbour.shape[2] > height or neighbour.shape[3] > width
-        if is_plain(fusion := self.fusion, WMF) and (not is_finer or _halves(neighbour, height, width)):
-            fused = run_fused(fusion, own, neighbour, self.input_weights, bool(is_finer))
+        pools = bool(is_finer and _halves(neighbour, height, width))
+        if is_plain(fusion := self.fusion, WMF) and (pools or not is_finer or neighbour.shape == own.shape):
+            fused = run_fused(fusion, own, neighbour, self.input_weights, pools)
             if fused is not None:
                 return in_format_of(own, fused)
         resized = (downsample if is_finer else upsample)(neighbour, height, width)

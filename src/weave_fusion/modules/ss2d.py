@@ -97,7 +97,7 @@ class SS2D(nn.Module):
         low_rank, B, C = per_token.split([self.rank, self.d_state, self.d_state], 2)
         delta = torch.bmm(low_rank.transpose(0, 1), self.dt_weight.transpose(1, 2)).transpose(0, 1)
         shared = tokens.unsqueeze(1).expand_as(delta)
-        shared, delta, B, C = (x.unflatten(0, (batch, height, width)) for x in (shared, delta, B, C))
+        shared, delta, B, C = (x.view(batch, height, width, self.scans, x.shape[2]) for x in (shared, delta, B, C))
         A = -self.A_log.to(state_dtype(u)).exp()
         return ScanInputs(shared, delta, A, B, C, self.skip, self.dt_bias, True, self.scans)
 

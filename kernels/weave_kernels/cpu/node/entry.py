@@ -10,6 +10,7 @@ from weave_kernels.cpu.matrices import (
     below,
     blank,
     copy_rows,
+    fetch,
     get,
     multiply,
     padded,
@@ -77,13 +78,16 @@ def _read(inputs: _Inputs, node: Node, own: Pointer, neighbour: Pointer, first: 
 
 
 @kernel
-def enter(share: Share, node: Node, own: Pointer, neighbour: Pointer, kept: Kept) -> None:
+def enter(share: Share, node: Node, kept: Kept, own: Pointer, neighbour: Pointer) -> None:
     arena, scanned = share.arena, node.scanned
     inputs, nothing = _inputs(arena, node), Matrix(zeros(arena, node.pitch), 0)
     content = transposed(arena, node.weights.in_proj, scanned, scanned)
     gate = transposed(arena, node.weights.in_proj + scanned * scanned, scanned, scanned)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
+        for upcoming in (kept.entered, kept.passed):
+            fetch(upcoming, 2 * first + TOKENS, TOKENS)
+        fetch(Matrix(own, node.channels), first + count, count)
         _read(inputs, node, own, neighbour, first, count)
         entered = below(kept.entered, 2 * first)
         multiply(entered, nothing, inputs.normed, content, 2 * count, scanned)
@@ -115,7 +119,7 @@ def _store_weight_gradients(target: Pointer, node: Node, weights: Pointer, lanes
 
 @kernel
 def enter_back(
-    share: Share, node: Node, own: Pointer, neighbour: Pointer, kept: Kept, dentered: Matrix, dnormed: Matrix,
+    share: Share, node: Node, kept: Kept, own: Pointer, neighbour: Pointer, dentered: Matrix, dnormed: Matrix,
     down: Pointer, dresized: Pointer, partials: Partials,
 ) -> None:  # fmt: skip
     """`dentered` is the gradient after BatchNorm. Of `dnormed`, only the passed channels are read."""

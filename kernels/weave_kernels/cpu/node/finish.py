@@ -12,6 +12,7 @@ from weave_kernels.cpu.matrices import (
     below,
     blank,
     copy_rows,
+    fetch,
     get,
     multiply,
     padded,
@@ -113,6 +114,12 @@ def finish(
     nothing = Matrix(zeros(arena, node.pitch), 0)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
+        for upcoming in (
+            scans if gates else kept.projected,
+            kept.entered if gates else nothing,
+            kept.passed if mixes else nothing,
+        ):
+            fetch(upcoming, 2 * first + TOKENS, TOKENS)
         if keeps:
             y, projected, mixed = below(kept.y, 2 * first), below(kept.projected, 2 * first), below(kept.mixed, first)
         if gates:

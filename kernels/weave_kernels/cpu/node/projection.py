@@ -15,6 +15,7 @@ from weave_kernels.cpu.matrices import (
     below,
     blank,
     copy_rows,
+    fetch,
     get,
     multiply,
     padded,
@@ -108,6 +109,8 @@ def project(share: Share, node: Node, kept: Kept, out: Projected) -> None:
         )
     for item in range(share.first, share.stop):
         at = _segment(node, item)
+        for upcoming in (below(kept.entered, 2 * node.width), out.u, out.per_token, out.delta):
+            fetch(upcoming, at.first + at.tokens, TOKENS)
         u, per_token, delta = below(out.u, at.first), below(out.per_token, at.first), below(out.delta, at.first)
         _read_window(window, kept.entered, node, at, norm, True)
         _convolve(u, window, taps, bias, at.tokens)

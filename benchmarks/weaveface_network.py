@@ -1,0 +1,56 @@
+"""The whole WeaveFace network beside the authors' way of running it, and beside its ONNX export."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import onnxruntime
+import torch
+import typer
+
+from benchmarks.harness import DEFAULT_DEVICE, Work, report
+from benchmarks.models import (
+    TRAINING_SIZE,
+    VGA,
+    compare,
+    cost_of_training,
+    inference_beside_baselines,
+    training_batch,
+    training_beside_baselines,
+)
+from weaveface import WeaveFace
+
+PAGE = "weaveface-speed.md"
+
+
+def images(batch: int, size: tuple[int, int], device: str) -> torch.Tensor:
+    return 50 * torch.randn(batch, *size, 3, device=device).permute(0, 3, 1, 2)
+
+
+def exported(path: Path) -> Work:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Or it would slow the next contender.
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return partial(session.run, None, {"image": torch.randint(256, (1, *VGA, 3), dtype=torch.uint8).numpy()})
+
+
+def main(
+    device: str = DEFAULT_DEVICE,
+    onnx: Annotated[Path | None, typer.Option(exists=True, help="A file from `weaveface export`.")] = None,
+) -> None:
+    torch.manual_seed(0)
+    with torch.no_grad():
+        inference = inference_beside_baselines(WeaveFace().to(device), images(1, VGA, device), device)
+        if onnx and device == "cpu":
+            inference["ONNX export, onnxruntime"] = exported(onnx)
+        report(PAGE, "weaveface-inference", device, compare(inference, device))
+    training = training_beside_baselines(
+        WeaveFace().to(device), images(training_batch(device), TRAINING_SIZE, device), device
+    )
+    report(PAGE, "weaveface-step", device, compare(training, device, 4.0))
+    report(PAGE, "weaveface-training-cost", device, cost_of_training(inference["ours"], training["ours"], device))
+
+
+if __name__ == "__main__":
+    typer.run(main)

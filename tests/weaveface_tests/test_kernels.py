@@ -1,0 +1,118 @@
+"""DCNv3's kernels against its definition in float64, and the replay of CUDA graphs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from helpers import KERNELS, assert_near, device_of, needs, perturbed
+from weave_fusion import use_backend
+from weaveface import replay
+from weaveface.kernels import sample
+from weaveface.model.deformable import DCNv3, deformable_sample
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+
+def make(shape, reach=2.0):
+    return [torch.randn(*shape, 16), reach * torch.randn(*shape, 9, 2), 5 * torch.randn(*shape, 9)]
+
+
+def output_and_gradients(run, tensors, dout):
+    tensors = [x.detach().to(dout).requires_grad_() for x in tensors]
+    out = run(*tensors)
+    return out, *torch.autograd.grad(out, tensors, dout)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("shape", [(2, 5, 7, 2), (1, 1, 1, 1), (1, 2, 19, 4)])
+@pytest.mark.parametrize("reach", [0.3, 3.0, 1e12])
+def test_output_and_gradients(backend, shape, reach):
+    tensors, dout = make(shape, reach), torch.randn(*shape, 16)
+    with use_backend(backend):
+        actual = output_and_gradients(sample, tensors, dout.to(device_of(backend)))
+    expected = output_and_gradients(lambda v, o, w: deformable_sample(v, o, w.softmax(-1)), tensors, dout.double())
+    for ours, exact in zip(actual, expected, strict=True):
+        assert_near(ours, exact)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_whole_pixel_offsets_take_the_slope_to_the_right(backend):
+    """Where every DCNv3 starts. The sizes are powers of two, so that the definition's grid does not round."""
+    tensors, dout = make((1, 4, 8, 1), reach=0.0), torch.randn(1, 4, 8, 1, 16)
+    with use_backend(backend):
+        actual = output_and_gradients(sample, tensors, dout.to(device_of(backend)))
+    expected = output_and_gradients(lambda v, o, w: deformable_sample(v, o, w.softmax(-1)), tensors, dout.double())
+    assert_near(actual[2], expected[2])
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_broken_offset_spoils_its_own_pixel_only(backend, bad):
+    tensors = [x.to(device_of(backend)) for x in make((1, 3, 3, 1))]
+    tensors[1][0, 1, 2, 0, 4, 0] = bad
+    with use_backend(backend):
+        assert sample(*tensors).isnan().all(-1).flatten().nonzero().tolist() == [[5]]
+
+
+def test_opcheck():
+    tensors = [x.requires_grad_() for x in make((2, 3, 4, 2))]
+    assert set(torch.library.opcheck(torch.ops.weaveface.sample, ("cpu", *tensors)).values()) == {"SUCCESS"}
+
+
+def test_shapes_that_do_not_fit_never_reach_the_kernels():
+    values, offsets, logits = make((1, 3, 4, 2))
+    with pytest.raises(ValueError, match=r"\[1, 2, 4, 2, 9\]"):
+        sample(values, offsets, logits[:, 1:])
+
+
+def test_the_layer_takes_the_kernels_by_itself():
+    layer, x = perturbed(DCNv3(32, 16)), torch.randn(2, 5, 6, 32)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        fast = layer(x)
+    assert "weaveface::sample" in {event.name for event in trace.events()}
+    with use_backend("reference"):
+        assert_near(fast, layer(x))
+
+
+@needs("triton")
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_triton_kernels_compile_once_for_all_sizes(capability):
+    from offline_triton import environment_without_interpreter
+
+    script = f"""
+import torch, offline_triton
+from weaveface.kernels import triton
+def launch():
+    for shape in (2, 5, 7, 2), (1, 1, 16, 2):
+        x = torch.empty(*shape, 16)
+        triton.sample(*[x] * 4)
+        triton.sample_back(*[x] * 7)
+print(len(set(offline_triton.compile_launches({capability}, launch))))
+"""
+    assert (
+        json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment_without_interpreter())) == 2
+    )
+
+
+def test_a_size_is_captured_at_its_third_call_and_the_count_is_bounded():
+    replayer = replay.Replayer(torch.nn.Identity())
+    assert [replayer._is_due("size") for _ in range(3)] == [False, False, True]
+    assert not any(replayer._is_due(size) for size in range(3 * replay.MOST_SIZES))
+    assert len(replayer._calls) <= replay.MOST_SIZES
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_replays_follow_the_input_and_the_weights_in_few_graphs():
+    layer = perturbed(DCNv3(16, 16)).cuda()
+    layer.register_forward_hook(lambda *call: (call[2],))
+    replayer = replay.Replayer(layer)
+    for width in range(1, 3 * replay.MOST_GRAPHS):
+        for _ in range(4):
+            x = torch.randn(1, 4, width, 16, device="cuda")
+            layer.offset.bias.normal_()
+            assert_near(replayer(x)[0], layer(x)[0])
+        assert 1 <= len(replayer._graphs) <= replay.MOST_GRAPHS
