@@ -9,6 +9,7 @@ from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -61,7 +62,11 @@ def peak_megabytes(work: Work, device: str) -> float:
         before = torch.cuda.memory_allocated()
         work()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    # Otherwise the workspace that our kernels keep between calls would go uncounted.
+    with (
+        patch("weave_kernels.cpu.memory.MOST_RETAINED", 0),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
+    ):
         work()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

@@ -103,4 +103,6 @@ def effdet_bifpn(inputs: int, width: int, size: tuple[int, int]) -> nn.Module:
     """Three convolutional layers over the levels of stride 8, 16 and 32."""
     config = get_efficientdet_config("efficientdet_d0")
     config.update({"max_level": 5, "num_levels": 3, "fpn_channels": width, "image_size": size})
-    return BiFpn(config, [{"num_chs": inputs, "reduction": stride} for stride in (8, 16, 32)])
+    neck = BiFpn(config, [{"num_chs": inputs, "reduction": stride} for stride in (8, 16, 32)])
+    neck.register_forward_pre_hook(lambda _, given: (list(given[0]),))  # It appends to the list that it is given.
+    return neck

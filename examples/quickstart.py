@@ -45,7 +45,7 @@ def draw(photo: Image.Image, influences: dict[str, Tensor], output: Path) -> Non
     first.plot(photo.width / 2, photo.height / 2, "c+", markersize=16, markeredgewidth=2)
     first.set_title("The output pixel")
     for axes, (title, strength) in zip(others, influences.items(), strict=True):
-        shown = axes.imshow(strength.clamp(min=1e-9), cmap="inferno", norm=colors.LogNorm(1e-9, 1))
+        shown = axes.imshow(strength.clamp(min=1e-9).numpy(), cmap="inferno", norm=colors.LogNorm(1e-9, 1))
         axes.set_title(title)
     figure.colorbar(shown, ax=others, label="influence of each input pixel (untrained necks)")
     figure.savefig(output, dpi=90)

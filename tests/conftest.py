@@ -38,8 +38,9 @@ def shared():
 
 
 @pytest.fixture
-def poisoned_memory():
+def poisoned_memory(monkeypatch):
     """In this mode PyTorch fills uninitialised memory with NaN, so an element that a kernel skips shows."""
+    monkeypatch.setattr("weave_kernels.cpu.memory.MOST_RETAINED", 0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -2,10 +2,13 @@
 
 import ctypes
 import mmap
+import threading
 
 import torch
 
+MOST_RETAINED = 64 << 20
 _LARGE = 4 << 20
+_retained = threading.local()
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only.
 _libc = ctypes.CDLL(None) if _HUGE_PAGES else None
 
@@ -23,3 +26,15 @@ def empty(*shape: int) -> torch.Tensor:
     x = torch.empty(shape, dtype=torch.float32, device="cpu")
     prefer_huge_pages(x)
     return x
+
+
+def workspace(count: int) -> torch.Tensor:
+    """At least `count` floats, until this thread asks again.
+
+    A block up to `MOST_RETAINED` bytes is kept, since the allocator would give it back to the system after every call.
+    """
+    if 4 * count > MOST_RETAINED:
+        return empty(count)
+    if not hasattr(_retained, "block") or len(_retained.block) < count:
+        _retained.block = empty(count)
+    return _retained.block

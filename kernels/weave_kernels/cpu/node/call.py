@@ -10,7 +10,7 @@ from torch import Tensor
 from weave_kernels.cpu import scan
 from weave_kernels.cpu.launch import ceil_div, flatten, round_up
 from weave_kernels.cpu.matrices import Matrix
-from weave_kernels.cpu.memory import empty
+from weave_kernels.cpu.memory import workspace
 from weave_kernels.cpu.node import projection
 from weave_kernels.cpu.node.description import PIXELS, Kept, Node
 from weave_kernels.cpu.simd import LANES
@@ -41,8 +41,7 @@ class Call:
             pitches += [wide, 2 * pitch, pitch, scans * pitch]
         elif not kept.numel():
             pitches += widths[:2]
-        # One block, which the allocator keeps for the next call. It would return several, and fault them in again.
-        self._workspace, self._kept = empty(self.tokens * sum(pitches)), kept
+        self._workspace, self._kept = workspace(self.tokens * sum(pitches)), kept
         matrices = list(map(Matrix, self._addresses(self._workspace, pitches), pitches))
         self.projected, self.gradients = projection.Projected(*matrices[:3]), matrices[3:]
         addresses = self._addresses(kept, widths) if kept.numel() else [x.data for x in matrices[3:]] + [0] * 3
