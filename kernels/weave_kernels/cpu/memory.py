@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-MOST_RETAINED = 64 << 20
+MOST_RETAINED = 128 << 20
 _LARGE = 4 << 20
 _retained = threading.local()
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only.

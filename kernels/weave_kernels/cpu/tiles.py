@@ -90,11 +90,11 @@ def transpose(target: Pointer, target_pitch: int, source: Pointer, source_pitch:
 
 
 @inline
-def _fetch_next(x: Strided, run: Run, token: int, channels: int) -> None:
-    """Asks for the next run's counterpart of a token."""
-    ahead = run.onward * (run.width if run.by_column else 1) * (-1 if run.backwards else 1)
+def _fetch_next(x: Strided, run: Run, index: int, channels: int) -> None:
+    """Asks for the next run's token at this index."""
+    start = token_at(run, index + run.onward) * x.token
     for channel in range(0, channels, FLOATS_PER_LINE):
-        prefetch(x.data, (token + ahead) * x.token + channel)
+        prefetch(x.data, start + channel)
 
 
 @inline
@@ -109,9 +109,8 @@ def _fetch_next_lines(x: Strided, run: Run, channels: int) -> None:
 def read_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) -> None:
     if x.channel == 1:
         for index in range(run.count):
-            token = token_at(run, index)
-            copy(tile + index * pitch, x.data + token * x.token, channels)
-            _fetch_next(x, run, token, channels)
+            copy(tile + index * pitch, x.data + token_at(run, index) * x.token, channels)
+            _fetch_next(x, run, index, channels)
     else:
         transpose(tile, pitch, x.data + run.start, x.channel, channels, run.count)
         _fetch_next_lines(x, run, channels)
@@ -121,9 +120,8 @@ def read_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) ->
 def write_tile(tile: Pointer, pitch: int, x: Strided, run: Run, channels: int) -> None:
     if x.channel == 1:
         for index in range(run.count):
-            token = token_at(run, index)
-            copy(x.data + token * x.token, tile + index * pitch, channels)
-            _fetch_next(x, run, token, channels)
+            copy(x.data + token_at(run, index) * x.token, tile + index * pitch, channels)
+            _fetch_next(x, run, index, channels)
     else:
         transpose(x.data + run.start, x.channel, tile, pitch, run.count, channels)
         _fetch_next_lines(x, run, channels)
