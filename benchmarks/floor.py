@@ -16,7 +16,7 @@ from weave_kernels.cpu.launch import Kernel, Share, kernel
 from weave_kernels.cpu.memory import empty
 from weave_kernels.cpu.simd import QUAD, Pointer, load, load_quad
 
-ROUNDS, CALLS = 200_000, 50
+ROUNDS, CALLS = 200_000, 500
 # Multiplications in one value of each function.
 EXP2, SILU, SOFTPLUS, GELU, NORM = 6, 7, 16, 13, 4
 

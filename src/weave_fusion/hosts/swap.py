@@ -32,7 +32,7 @@ def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **option
         raise TypeError(
             f"swap_neck takes a detector from {', '.join(HOSTS)}, got {type(model).__name__}. If that wraps one (DDP, "
             "torch.compile, your own module), pass the detector itself, before wrapping it. In any other detector, "
-            "call weave_fusion.hosts.GatedNeck or weave_fusion.WeaveBiFPN on its list of feature maps."
+            "call weave_fusion.GatedNeck or weave_fusion.WeaveBiFPN on its list of feature maps."
         )
     if any(isinstance(module, FusionNode) for module in model.modules()):
         raise ValueError(

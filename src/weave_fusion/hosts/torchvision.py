@@ -57,6 +57,6 @@ def swap(model: Any, gated: bool, **options: Any) -> None:
     if type(getattr(backbone, "fpn", None)) is not FeaturePyramidNetwork:
         raise TypeError(
             f"This {type(model).__name__} has no torchvision FeaturePyramidNetwork at backbone.fpn. Use RetinaNet, "
-            "FCOS or an R-CNN with an FPN backbone, or call weave_fusion.hosts.GatedNeck on your own feature maps."
+            "FCOS or an R-CNN with an FPN backbone, or call weave_fusion.GatedNeck on your own feature maps."
         )
     backbone.fpn = (GatedPyramid if gated else WeavePyramid)(backbone.fpn, **options)
