@@ -95,7 +95,7 @@ def shapes(device: str) -> list[dict[str, Any]]:
     rows = []
     for width, scans, size in SHAPES:
         maps, neck = pyramid(1, size, device), WeaveBiFPN([INPUTS] * 3, width, scans=scans, device=device)
-        work = {"ours": partial(neck.eval(), maps), **convolutional_inference(width, size, maps)}
+        work: dict[str, Work] = {"ours": partial(neck.eval(), maps), **convolutional_inference(width, size, maps)}
         ours, *others = (timing.median for timing in time_side_by_side(work, device).values())
         described = {"width": width, "scans": scans, "image": f"{size[1]}x{size[0]}", "ours, ms": ours}
         rows.append(
