@@ -37,22 +37,31 @@ class Replayer:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self._lock = module, threading.Lock()
-        self._weights = [*module.parameters(), *module.buffers()]
+        # Walking the modules at each call would take about as long as a replay.
+        self._tables = [table for layer in module.modules() for table in (layer._parameters, layer._buffers) if table]
         self._calls: Counter[object] = Counter()
         self._graphs: dict[object, Run] = {}
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         if not x.is_cuda or x.numel() > MOST_VALUES:
             return self.module(x)
-        # `.to()` and `.half()` move the weights, and an old graph would read freed memory.
-        addresses = hash(tuple(weight.data_ptr() for weight in self._weights))
-        key = (x.shape, x.dtype, addresses, torch.is_autocast_enabled("cuda"), backend_for(x.new_empty(0).float()))
+        key = (
+            x.shape,
+            x.dtype,
+            self._addresses(),
+            torch.is_autocast_enabled("cuda"),
+            backend_for(x.new_empty(0).float()),
+        )
         with self._lock:
             if key not in self._graphs and self._is_due(key):
                 if not self._graphs:
                     self._pool = torch.cuda.graph_pool_handle()
                 self._graphs[key] = capture(self.module, x, self._pool)
             return self._graphs.get(key, self.module)(x)
+
+    def _addresses(self) -> int:
+        """Changes when a weight is moved or replaced, after which an old graph would read freed memory."""
+        return hash(tuple(x.data_ptr() for table in self._tables for x in table.values() if x is not None))
 
     def _is_due(self, key: object) -> bool:
         """Counts a call. When full, starts afresh: a pool gives its memory back only once all its graphs are gone."""

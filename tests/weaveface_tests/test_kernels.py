@@ -104,6 +104,18 @@ def test_a_size_is_captured_at_its_third_call_and_the_count_is_bounded():
     assert len(replayer._calls) <= replay.MOST_SIZES
 
 
+def test_weights_that_move_retire_their_graphs():
+    layer = torch.nn.Linear(4, 4)
+    replayer, other = replay.Replayer(layer), torch.nn.Linear(4, 4).state_dict()
+    first = replayer._addresses()
+    layer.load_state_dict(other)
+    assert replayer._addresses() == first
+    layer.load_state_dict(other, assign=True)
+    second = replayer._addresses()
+    layer.half()
+    assert len({first, second, replayer._addresses()}) == 3
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_replays_follow_the_input_and_the_weights_in_few_graphs():
