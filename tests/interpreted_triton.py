@@ -21,3 +21,14 @@ def interpret():
     InterpretedFunction.__call__ = call
     # Its overflow checks only feed assertions that it does not run.
     object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)
+
+    # A scalar comparison is labelled with its operands' type, and from Triton 3.9 on, loads refuse such a mask.
+    splat = interpreter_builder.create_splat
+
+    def splat_keeping_booleans(kind, scalar):
+        vector = splat(kind, scalar)
+        if scalar.data.dtype == bool:
+            vector.data = vector.data.astype(bool)
+        return vector
+
+    interpreter_builder.create_splat = splat_keeping_booleans

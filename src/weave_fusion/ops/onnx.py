@@ -13,7 +13,7 @@ from weave_kernels.interface import ScanInputs
 def scan(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
     # PyTorch's scan operator cannot be exported with dynamic sizes while it tracks gradients.
     detached = inputs.with_tensors(x.detach() for x in inputs.tensors)
-    return reference.scan(detached, torch.jit.script(_as_loop) if torch.jit.is_tracing() else _as_scan)
+    return reference.scan(detached, torch.jit.script_if_tracing(_as_loop) if torch.jit.is_tracing() else _as_scan)
 
 
 def _as_scan(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
