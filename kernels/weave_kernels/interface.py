@@ -42,6 +42,7 @@ class ScanInputs(NamedTuple):
 
 
 WEIGHT_SUM_EPSILON = 1e-4
+CPU_TILE = 32  # tokens
 
 
 class NodeWeights(NamedTuple):
@@ -102,6 +103,12 @@ def kept_widths(channels: int, scanned: int) -> tuple[int, ...]:
     """
     wide, narrow, passed = ((count + 15) // 16 * 16 for count in (channels, scanned, channels - scanned))
     return 4 * narrow, 2 * passed, 2 * narrow, 2 * narrow, wide
+
+
+def checkpoint_floats(batch: int, tokens: int, groups: int, channels: int, states: int) -> int:
+    """Room for a CPU scan's state before each tile of tokens. On a CPU, `kept` ends with it."""
+    per_state = ((channels + 15) // 16 * 16) * ((states + 3) // 4 * 4)
+    return batch * groups * ((tokens + CPU_TILE - 1) // CPU_TILE) * per_state
 
 
 def measure(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -119,8 +119,8 @@ class Kernel:
         return numba.cfunc("void(int64, int64, voidptr)", cache=True, error_model="numpy", _nrt=False)(run_workers)
 
     def __call__(self, items: int, *arguments: Any) -> None:
-        """Shares `range(items)` among `workers_for(items)` workers."""
-        workers = workers_for(items)
+        """Shares `range(items)` among PyTorch's threads."""
+        workers = min(items, torch.get_num_threads())
         launch = self._pack(items, workers, *flatten(arguments))
         if _parallel_for(0, workers, 1, self.compiled.address, launch):
             raise RuntimeError(f"PyTorch could not run the kernel {self.name} on its threads")
@@ -128,10 +128,6 @@ class Kernel:
 
 def kernel(body: Callable[..., None]) -> Kernel:
     return Kernel(subroutine(body))
-
-
-def workers_for(items: int) -> int:
-    return min(items, torch.get_num_threads())
 
 
 @inline

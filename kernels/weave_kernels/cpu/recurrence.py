@@ -22,8 +22,9 @@ from weave_kernels.cpu.simd import (
     subroutine,
 )
 from weave_kernels.cpu.tiles import clear
+from weave_kernels.interface import CPU_TILE
 
-TILE = 32
+TILE = CPU_TILE
 SWEEP_SCRATCH = 4 * TILE * QUAD + 4 * TILE
 
 

@@ -1,6 +1,7 @@
 """The scan on the CPU. A work item is one part of the channels of one sequence, taken a tile of tokens at a time.
 
-The backward pass keeps the state before each tile, and replays one tile at a time, last first.
+The backward pass replays one tile at a time, last first, from a checkpoint: the state before that tile. A node keeps
+the checkpoints of its forward pass; the scan alone finds them again.
 """
 
 from collections.abc import Sequence
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from weave_kernels.constants import LOG2_E
 from weave_kernels.cpu.functions import sigmoid, softplus
-from weave_kernels.cpu.launch import Share, ceil_div, kernel, round_up, workers_for
+from weave_kernels.cpu.launch import Share, ceil_div, kernel, round_up
 from weave_kernels.cpu.memory import empty, prefer_huge_pages
 from weave_kernels.cpu.recurrence import SWEEP_SCRATCH, TILE, Tile, sweep, sweep_back
 from weave_kernels.cpu.runtime import release, zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
 from weave_kernels.cpu.tiles import Run, Strided, copy, plan_run, read_tile, select, transpose, write_tile
-from weave_kernels.interface import ScanInputs
+from weave_kernels.interface import ScanInputs, checkpoint_floats
 
 _WIDEST_PART = 64
 
@@ -38,6 +39,8 @@ class Scan(NamedTuple):
     channels: int
     states: int
     part: int
+    checkpoints: Pointer  # [batch * groups, tiles, channel block, state, lane], if `has_checkpoints`
+    has_checkpoints: bool
 
 
 class Work(NamedTuple):
@@ -124,15 +127,24 @@ def _stage(scan: Scan, work: Work, start: int, onward: int, needs_C: bool) -> Ru
     return run
 
 
+@inline
+def _checkpoint(scan: Scan, work: Work, start: int) -> Pointer:
+    tile = (work.batch * scan.groups + work.group) * ceil_div(scan.height * scan.width, TILE) + start // TILE
+    return scan.checkpoints + (tile * round_up(scan.channels, LANES) + work.channel) * work.tile.states
+
+
 @kernel
-def forward(share: Share, scan: Scan, y: Strided, last: Pointer) -> None:
+def forward(share: Share, scan: Scan, y: Strided, last: Pointer, has_output: bool) -> None:
     for item in range(share.first, share.stop):
         work = _begin(scan, item, share.arena)
         _read_weights(scan, work)
         for start in range(0, scan.height * scan.width, TILE):
-            run = _stage(scan, work, start, TILE, True)
-            sweep(work.tile, run.count, work.rates, work.state, work.y, True)
-            write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
+            if scan.has_checkpoints:
+                copy(_checkpoint(scan, work, start), work.state, work.tile.channels * work.tile.states)
+            run = _stage(scan, work, start, TILE, has_output)
+            sweep(work.tile, run.count, work.rates, work.state, work.y, has_output)
+            if has_output:
+                write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
         _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
         release(share.arena)
 
@@ -150,23 +162,16 @@ class Gradients(NamedTuple):
 
 
 @subroutine
-def _differentiate(
-    scan: Scan, item: int, arena: Pointer, dy: Strided, dlast: Pointer, checkpoints: Pointer, out: Gradients
-) -> None:
+def _differentiate(scan: Scan, item: int, arena: Pointer, dy: Strided, dlast: Pointer, out: Gradients) -> None:
     work, d = _begin(scan, item, arena), _begin(scan, item, arena)  # The second holds the gradients of the first.
-    tile, pitch, state_size = work.tile, work.tile.channels, work.tile.channels * work.tile.states
+    tile, pitch = work.tile, work.tile.channels
     _read_weights(scan, work)
     _read_states(d.state, dlast + work.row * scan.states, work.channels, scan.states)
-    scratch, tiles = zeros(arena, SWEEP_SCRATCH), ceil_div(scan.height * scan.width, TILE)
-    for index in range(tiles):
-        copy(checkpoints + index * state_size, work.state, state_size)
-        sweep(tile, _stage(scan, work, index * TILE, TILE, False).count, work.rates, work.state, work.y, False)
-    for index in range(tiles - 1, -1, -1):
-        run = _stage(scan, work, index * TILE, -TILE, True)
+    scratch = zeros(arena, SWEEP_SCRATCH)
+    for start in range(round_up(scan.height * scan.width, TILE) - TILE, -1, -TILE):
+        run = _stage(scan, work, start, -TILE, True)
         read_tile(d.y, pitch, _part_of(dy, work), run, work.channels)
-        sweep_back(
-            tile, run.count, work.rates, checkpoints + index * state_size, d.y, d.state, d.rates, d.tile, scratch
-        )
+        sweep_back(tile, run.count, work.rates, _checkpoint(scan, work, start), d.y, d.state, d.rates, d.tile, scratch)
         for channel in range(0, pitch, LANES):
             skip_sum, bias_sum = splat(0.0), splat(0.0)
             for here in range(channel, run.count * pitch, pitch):
@@ -188,11 +193,9 @@ def _differentiate(
 
 
 @kernel
-def _backward(
-    share: Share, scan: Scan, dy: Strided, dlast: Pointer, checkpoints: Pointer, per_worker: int, out: Gradients
-) -> None:
+def _backward(share: Share, scan: Scan, dy: Strided, dlast: Pointer, out: Gradients) -> None:
     for item in range(share.first, share.stop):
-        _differentiate(scan, item, share.arena, dy, dlast, checkpoints + share.worker * per_worker, out)
+        _differentiate(scan, item, share.arena, dy, dlast, out)
         release(share.arena)
 
 
@@ -211,24 +214,26 @@ def split_channels(sequences: int, channels: int) -> tuple[int, int]:
     return part, ceil_div(channels, part)
 
 
-def _describe(inputs: ScanInputs) -> tuple[Scan, int]:
+def _describe(inputs: ScanInputs, has_checkpoints: bool) -> tuple[Scan, int]:
     """The kernels' view of the inputs, and the number of items."""
     batch, height, width, groups, channels = inputs.u.shape
     part, parts = split_channels(batch * groups, channels)
     u, delta, B, C = (_strided(x, inputs.directions) for x in (inputs.u, inputs.delta, inputs.B, inputs.C))
     A, skip, bias = (x.float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
-    sizes = (height, width, groups, channels, A.shape[2], part)
+    checkpoints = empty(checkpoint_floats(batch, height * width, *A.shape) * has_checkpoints)
+    sizes = (height, width, groups, channels, A.shape[2], part, checkpoints, has_checkpoints)
     return Scan(u, delta, B, C, A, skip, bias, inputs.softplus, inputs.directions, *sizes), batch * groups * parts
 
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
-    scan, items = _describe(inputs)
+    scan, items = _describe(inputs, False)
     prefer_huge_pages(y)
-    forward(items, scan, _strided(y), last)
+    forward(items, scan, _strided(y), last, True)
 
 
 def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
-    scan, items = _describe(inputs)
+    scan, items = _describe(inputs, True)
+    forward(items, scan, scan.delta, empty(*dlast.shape), False)
     du, ddelta, *rest = gradients
     prefer_huge_pages(*gradients)
     backward(scan, items, dlast.contiguous(), _strided(dy, scan.directions), _strided(du), _strided(ddelta), *rest)
@@ -243,10 +248,7 @@ def backward(scan: Scan, items: int, dlast: Tensor, dy: Strided, du: Strided, dd
         for x in (dB, dC)
     ]
     per_image = [empty(batch, *x.shape) for x in (dA, dskip, dbias)]
-    per_worker = ceil_div(scan.height * scan.width, TILE) * scan.part * round_up(scan.states, 4)
-    out = (du, ddelta, *map(_strided, per_part), *per_image)
-    checkpoints = empty(workers_for(items), per_worker)
-    _backward(items, scan, dy, dlast, checkpoints, per_worker, out)
+    _backward(items, scan, dy, dlast, (du, ddelta, *map(_strided, per_part), *per_image))
     if parts > 1:
         for total, terms in zip((dB, dC), per_part, strict=True):
             torch.sum(terms.unflatten(0, (batch, parts)), 1, out=total)

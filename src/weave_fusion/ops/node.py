@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 from weave_fusion.ops import backends
 from weave_fusion.ops.checks import require_one_device
 from weave_fusion.ops.scan import library, refuse_second_derivative, scan_flops
-from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights, kept_widths
+from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights, checkpoint_floats, kept_widths
 
 _WEIGHTS = len(NodeWeights._fields)
 _INPUTS = ", ".join(f"Tensor {name}" for name in ("own", "neighbour", *NodeWeights._fields))
@@ -50,8 +50,10 @@ def _channels_last(like: Tensor, dtype: torch.dtype) -> Tensor:
 def _allocate_outputs(own: Tensor, neighbour: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     require_one_device(own, neighbour, *arguments[:_WEIGHTS], *arguments[-6:-2])
     (batch, channels, height, width), (keeps, dtype) = own.shape, arguments[-2:]
-    scanned = NodeWeights(*arguments[:_WEIGHTS]).skip.shape[1]
+    scans, scanned, states = NodeWeights(*arguments[:_WEIGHTS]).A_log.shape
     kept = batch * height * width * sum(kept_widths(channels, scanned)) if keeps else 0
+    if keeps and own.device.type == "cpu":
+        kept += checkpoint_floats(batch, 2 * height * width, scans, scanned, states)
     moments = own.new_empty((2, 3 * scanned if keeps else 0), dtype=torch.float32)
     return _channels_last(own, dtype), moments, moments.new_empty(kept)
 

@@ -38,12 +38,13 @@ class Call:
         widths = [count // 2 for count in kept_widths(channels, scanned)]
         pitches = [pitch, round_up(scans * (rank + 2 * states), LANES), scans * pitch]
         if is_backward:
-            pitches += [wide, 2 * pitch, pitch, scans * pitch]
+            pitches += [wide, 2 * pitch, pitch, scans * pitch, 2 * scans * states]
         elif not kept.numel():
             pitches += widths[:2]
-        self._workspace, self._kept = workspace(self.tokens * sum(pitches)), kept
-        matrices = list(map(Matrix, self._addresses(self._workspace, pitches), pitches))
+        self.workspace, self._kept = workspace(self.tokens * sum(pitches)), kept
+        matrices = list(map(Matrix, self._addresses(self.workspace, pitches), pitches))
         self.projected, self.gradients = projection.Projected(*matrices[:3]), matrices[3:]
+        self._checkpoints = kept.data_ptr() + 4 * self.tokens * sum(widths)
         addresses = self._addresses(kept, widths) if kept.numel() else [x.data for x in matrices[3:]] + [0] * 3
         self.kept = Kept(*map(Matrix, addresses, (2 * pitch, widths[1], pitch, pitch, wide)))
         self.common = flatten((self.node, self.kept))  # The first two arguments of most kernels.
@@ -51,10 +52,13 @@ class Call:
     def _addresses(self, block: Tensor, per_token: Sequence[int]) -> list[int]:
         return [*accumulate([4 * self.tokens * count for count in per_token], initial=block.data_ptr())][:-1]
 
+    def as_tensor(self, x: Matrix, block: Tensor) -> Tensor:
+        """A matrix that lies in `block`."""
+        return block[(x.data - block.data_ptr()) // 4 :][: self.tokens * x.pitch].view(self.tokens, -1)
+
     def measure(self, x: Matrix, mean: Tensor, variance: Tensor) -> None:
         """The moments of one of the kept matrices, without its padding."""
-        values = self._kept[(x.data - self._kept.data_ptr()) // 4 :][: self.tokens * x.pitch].view(self.tokens, -1)
-        for target, found in zip((mean, variance), measure(values), strict=True):
+        for target, found in zip((mean, variance), measure(self.as_tensor(x, self._kept)), strict=True):
             target.view(-1, self.node.scanned).copy_(found.view(-1, self.node.pitch)[:, : self.node.scanned])
 
     def project(self) -> tuple[scan.Scan, int]:
@@ -72,6 +76,7 @@ class Call:
         described = scan.Scan(
             self.sequences(u, 0), self.sequences(delta, node.pitch), B, C, A, skip, bias,
             True, node.scans, node.height, 2 * node.width, node.scans, node.pitch, node.states, part,
+            self._checkpoints, self._kept.numel() > 0,
         )  # fmt: skip
         return described, node.batch * node.scans * parts
 
