@@ -16,7 +16,9 @@ class ResidualCBAM(nn.Module):
         self.spatial_gate = conv_norm(2, 1, 7, momentum=0.01)
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled = torch.stack([x.mean((2, 3)), x.amax((2, 3))])
-        gated = x * self.channel_gate(pooled).sum(0).sigmoid()[..., None, None]
-        spatial = self.spatial_gate(torch.stack([gated.amax(1), gated.mean(1)], dim=1)).sigmoid()
-        return torch.addcmul(x, gated, spatial).relu_()
+        # With the channels last in shape too, the reductions' gradients come in the layout that the rest has.
+        x = x.permute(0, 2, 3, 1)
+        pooled = torch.stack([x.mean((1, 2)), x.amax((1, 2))])
+        gated = x * self.channel_gate(pooled).sum(0).sigmoid()[:, None, None]
+        spatial = self.spatial_gate(torch.stack([gated.amax(3), gated.mean(3)], dim=1)).sigmoid()
+        return torch.addcmul(x, gated, spatial[:, 0, :, :, None]).relu_().permute(0, 3, 1, 2)
