@@ -8,26 +8,14 @@ import torch
 import torch.nn.functional as F
 from effdet import get_efficientdet_config
 from effdet.efficientdet import BiFpn
-from einops import rearrange
 from torch import Tensor, nn
 
 from weave_fusion import SS2D
-from weave_fusion.ops.reference import to_maps, to_sequences
-from weave_kernels.interface import ScanInputs
+from weave_fusion.ops.reference import in_mambas_layout, to_maps
 
 HAS_MAMBA_SSM = find_spec("selective_scan_cuda") is not None
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def in_mambas_layout(inputs: ScanInputs) -> list[Tensor]:
-    """u, delta, A, B, C, D and delta_bias, with a reordered copy for each direction."""
-    u, delta, B, C = (
-        rearrange(to_sequences(x, inputs.directions), "b l g n -> b g n l").contiguous()
-        for x in (inputs.u, inputs.delta, inputs.B, inputs.C)
-    )
-    A, skip, bias = (x.flatten(0, 1).float() for x in (inputs.A, inputs.skip, inputs.bias))
-    return [u.flatten(1, 2), delta.flatten(1, 2), A, B, C, skip, bias]
 
 
 def per_token_loop(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor) -> Tensor:

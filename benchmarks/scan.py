@@ -22,6 +22,7 @@ from benchmarks.harness import (
     time_side_by_side,
 )
 from weave_fusion import selective_scan
+from weave_fusion.ops.reference import in_mambas_layout
 from weave_fusion.ops.scan import scan
 from weave_kernels.interface import ScanInputs
 
@@ -76,9 +77,9 @@ def measure(case: Case, device: str) -> list[dict[str, Any]]:
         runs |= {name: run for name, run in others.items() if inputs.delta.numel() * STATES <= MOST_UPDATES[name]}
     elif peers.HAS_MAMBA_SSM:
         runs["mamba-ssm"] = peers.MambaKernel.apply
-    given = dict.fromkeys(runs, peers.in_mambas_layout(inputs)) | {OURS: list(inputs.tensors)}
+    given = dict.fromkeys(runs, in_mambas_layout(inputs)) | {OURS: list(inputs.tensors)}
     forward: dict[str, Work] = {name: partial(run, *given[name]) for name, run in runs.items()}
-    expected = peers.in_mambas_layout(inputs._replace(u=scan(inputs)[0]))[0]
+    expected = in_mambas_layout(inputs._replace(u=scan(inputs)[0]))[0]
     for name in runs.keys() - {OURS}:
         require_agreement(name, runs[name](*given[name]), expected, max(1e-3, torch.finfo(case.dtype).eps))
     both = {name: forward_and_backward(run, given[name]) for name, run in runs.items() if name != "loop"}

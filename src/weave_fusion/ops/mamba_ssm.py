@@ -6,16 +6,11 @@ The extension is called directly, since importing the package around it takes se
 from collections.abc import Sequence
 
 import selective_scan_cuda
-import torch
 from einops import rearrange
 from torch import Tensor
 
-from weave_fusion.ops.reference import to_maps, to_sequences
+from weave_fusion.ops.reference import in_mambas_layout, to_maps, tokens_last
 from weave_kernels.interface import ScanInputs
-
-
-def _tokens_last(x: Tensor, directions: int) -> Tensor:
-    return rearrange(to_sequences(x, directions), "b l g n -> b g n l").contiguous()
 
 
 def _to_maps(x: Tensor, inputs: ScanInputs) -> Tensor:
@@ -24,13 +19,10 @@ def _to_maps(x: Tensor, inputs: ScanInputs) -> Tensor:
     return to_maps(sequences, inputs.directions, height, width)
 
 
-def extension_arguments(inputs: ScanInputs, dtype: torch.dtype = torch.float32) -> tuple[Tensor | None, ...]:
-    """u, delta, A, B, C, D, z and delta_bias. The extension answers in `dtype`."""
-    u, delta, B, C = (
-        _tokens_last(x.to(dtype), inputs.directions) for x in (inputs.u, inputs.delta, inputs.B, inputs.C)
-    )
-    A, skip, bias = (x.flatten(0, 1).float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
-    return u.flatten(1, 2), delta.flatten(1, 2), A, B, C, skip, None, bias
+def extension_arguments(inputs: ScanInputs) -> tuple[Tensor | None, ...]:
+    """u, delta, A, B, C, D, z and delta_bias."""
+    *tensors, bias = (x.float() for x in in_mambas_layout(inputs))
+    return *tensors, None, bias
 
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
@@ -44,7 +36,7 @@ def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequ
         raise NotImplementedError("mamba-ssm cannot differentiate through the last state: use another back end")
     arguments = extension_arguments(inputs)
     _, chunk_states = selective_scan_cuda.fwd(*arguments, inputs.softplus)
-    doutput = _tokens_last(dy, inputs.directions).flatten(1, 2)
+    doutput = tokens_last(dy, inputs.directions).flatten(1, 2)
     values = selective_scan_cuda.bwd(*arguments, doutput, chunk_states, None, None, inputs.softplus, False)
     for gradient, value in zip(gradients, values, strict=True):
         gradient.copy_(_to_maps(value, inputs) if gradient.ndim == 5 else value.view(gradient.shape))

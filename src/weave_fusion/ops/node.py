@@ -13,7 +13,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from weave_fusion.ops import backends
 from weave_fusion.ops.checks import require_one_device
-from weave_fusion.ops.scan import library, refuse_second_derivative, scan_flops
+from weave_fusion.ops.operators import library, register
+from weave_fusion.ops.scan import scan_flops
 from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights, checkpoint_floats, kept_widths
 
 _WEIGHTS = len(NodeWeights._fields)
@@ -128,12 +129,8 @@ def _differentiate(ctx: Any, dout: Tensor | None, *_: None) -> tuple[Tensor | No
     return down, dneighbour, *dweights, *[None] * (len(ctx.needs_input_grad) - 2 - _WEIGHTS)
 
 
-library.impl("node", _forward, "CompositeExplicitAutograd")
-library.impl("node_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(_node.default, _allocate_outputs, lib=library)
-torch.library.register_fake(_node_backward.default, _allocate_gradients, lib=library)
-torch.library.register_autograd(_node.default, _differentiate, setup_context=_remember, lib=library)
-torch.library.register_autograd(_node_backward.default, refuse_second_derivative, lib=library)
+register("node", _forward, _allocate_outputs, _differentiate, _remember)
+register("node_backward", _backward, _allocate_gradients)
 
 
 @register_flop_formula(_node)

@@ -49,6 +49,18 @@ def to_sequences(x: Tensor, directions: int) -> Tensor:
     )
 
 
+def tokens_last(x: Tensor, directions: int) -> Tensor:
+    """`to_sequences`, as a `[batch, groups, size, tokens]` copy."""
+    return to_sequences(x, directions).permute(0, 2, 3, 1).contiguous()
+
+
+def in_mambas_layout(inputs: ScanInputs) -> list[Tensor]:
+    """u, delta, A, B, C, D and delta_bias, with a reordered copy for each direction."""
+    u, delta, B, C = (tokens_last(x, inputs.directions) for x in (inputs.u, inputs.delta, inputs.B, inputs.C))
+    A, skip, bias = (x.flatten(0, 1).float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
+    return [u.flatten(1, 2), delta.flatten(1, 2), A, B, C, skip, bias]
+
+
 def to_maps(x: Tensor, directions: int, height: int, width: int) -> Tensor:
     """The inverse of `to_sequences`: reading the transposed map in the same way puts every token back."""
     batch, _, groups, size = x.shape

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from weave_fusion.ops import backends, onnx
 from weave_fusion.ops.checks import require_one_device
+from weave_fusion.ops.operators import library, register
 from weave_fusion.ops.reference import state_dtype
 from weave_kernels.interface import ScanInputs
 
@@ -28,8 +29,6 @@ _INPUTS = (
     "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor skip, Tensor bias, bool softplus, int directions"
 )
 
-# Not `torch.library.custom_op`: its first call imports Dynamo, which takes seconds.
-library = torch.library.Library("weave_fusion", "FRAGMENT")
 library.define(f"scan(str backend, {_INPUTS}) -> (Tensor, Tensor)", tags=[torch.Tag.needs_exact_strides])
 library.define(
     f"scan_backward(str backend, Tensor dy, Tensor dlast, {_INPUTS}) -> ({', '.join(['Tensor'] * 7)})",
@@ -106,10 +105,6 @@ def _differentiate(ctx: Any, dy: Tensor, dlast: Tensor) -> tuple[Tensor | None, 
     return None, *gradients, None, None
 
 
-def refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("weave_fusion's kernels have no second derivative")
-
-
 def _autocast(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The per-token tensors meet at the widest of their precisions; A, skip and bias are never narrowed."""
     inputs = ScanInputs(*arguments)
@@ -119,14 +114,10 @@ def _autocast(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
         return _scan.default(backend, *inputs._replace(**{name: x.to(dtype) for name, x in per_token.items()}))
 
 
-library.impl("scan", _forward, "CompositeExplicitAutograd")
-library.impl("scan_backward", _backward, "CompositeExplicitAutograd")
+register("scan", _forward, _allocate_outputs, _differentiate, _remember)
+register("scan_backward", _backward, _allocate_gradients)
 library.impl("scan", _autocast, "AutocastCPU")
 library.impl("scan", _autocast, "AutocastCUDA")
-torch.library.register_fake(_scan.default, _allocate_outputs, lib=library)
-torch.library.register_fake(_scan_backward.default, _allocate_gradients, lib=library)
-torch.library.register_autograd(_scan.default, _differentiate, setup_context=_remember, lib=library)
-torch.library.register_autograd(_scan_backward.default, refuse_second_derivative, lib=library)
 
 
 @register_flop_formula(_scan)
