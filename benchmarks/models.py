@@ -63,7 +63,7 @@ def compare(work: Mapping[str, Work], device: str, seconds: float = 2.0) -> list
     memory = {
         name: peak_megabytes(each, device)
         for name, each in work.items()
-        if device == "cuda" or not name.startswith(("authors", "ONNX"))
+        if device == "cuda" or not name.startswith(("authors", "ONNX", "YuNet"))
     }
     graphs = {
         f"{name}, CUDA graph": graphed(each)

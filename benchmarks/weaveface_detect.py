@@ -1,35 +1,25 @@
 """Where `weaveface detect` spends its time, and how long `weaveface evaluate` takes."""
 
-import argparse
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
+import typer
 
 from benchmarks.harness import DEFAULT_DEVICE, ROOT, publish, save, time_side_by_side
-from weaveface import Detector, WeaveFace, evaluate
+from weaveface import Detector, WeaveFace, evaluate, load
 from weaveface.settings import BENCHMARK_THRESHOLD
 
 
-def network_passing(share: float, image: Path, device: str) -> WeaveFace:
-    """Random weights, biased such that about `share` of the anchors pass the benchmark's threshold."""
-    torch.manual_seed(0)
-    network = WeaveFace()
-    detector = Detector(network, device=device)
-    with torch.no_grad():
-        rgb = detector.prepare(image).views[0][None].to(device)
-        for module in network.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1.0  # One pass then sets the statistics, and the scores follow the picture.
-        detector.candidates.train()(rgb)
-        margins = detector.candidates.eval()(rgb)[1].logit()
-        shift = torch.tensor(BENCHMARK_THRESHOLD).logit() - margins.quantile(1 - share) + (10 if share == 1 else 0)
-        for head in network.heads:
-            head.get_parameter("bias").view(2, -1)[:, 5] += shift
+def with_every_anchor_passing(network: WeaveFace) -> WeaveFace:
+    """The worst case for suppression."""
+    for head in network.heads:
+        head.get_parameter("bias").data.view(2, -1)[:, 5] += 20
     return network
 
 
@@ -82,27 +72,19 @@ def evaluation_rows(data: Path) -> list[dict[str, Any]]:
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data")
-    parser.add_argument("--weights", type=Path, help="adds rows for a trained network")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=DEFAULT_DEVICE)
-    options = parser.parse_args()
-    device = options.device
-    images = sorted((options.data / "widerface/val/images").glob("*/*.jpg"))[:: 1 if device == "cuda" else 10]
+def main(data: Path = ROOT.parent / "shared/data", weights: Path | None = None, device: str = DEFAULT_DEVICE) -> None:
+    images = sorted((data / "widerface/val/images").glob("*/*.jpg"))[:: 1 if device == "cuda" else 10]
     rows = []
-    cases: list[tuple[float | None, bool]] = [(0.05, False), (1, False), (0.05, True)]
-    for share, multi_scale in cases + [(None, False), (None, True)] * bool(options.weights):
-        weights = options.weights if share is None else network_passing(share, images[0], device)
-        detector = Detector(weights, BENCHMARK_THRESHOLD, multi_scale, device=device)
-        label = "trained" if share is None else f"random, {share:.0%} of anchors pass"
-        Detector(weights, device=device)(images[0])
+    cases = {"trained": load(weights), "every anchor passes": with_every_anchor_passing(load(weights))}
+    for label, multi_scale in product(cases, (False, True)):
+        detector = Detector(cases[label], BENCHMARK_THRESHOLD, multi_scale, device=device)
+        Detector(cases[label], device=device)(images[0])
         timings = breakdown(detector, images[::20] if multi_scale else images, device)
         rows.append({"weights": label, "test": "multi-scale" if multi_scale else "own size", **timings})
-    for name, where, table in (("detect", device, rows), ("evaluate", "cpu", evaluation_rows(options.data))):
+    for name, where, table in (("detect", device, rows), ("evaluate", "cpu", evaluation_rows(data))):
         save(f"weaveface-{name}", where, table)
         publish("weaveface-speed.md", name, where, table)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -1,9 +1,10 @@
-"""The whole WeaveFace network beside the authors' way of running it, and beside its ONNX export."""
+"""The whole WeaveFace network beside the authors' way of running it, its ONNX export and YuNet."""
 
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import cv2
 import onnxruntime
 import torch
 import typer
@@ -35,15 +36,24 @@ def exported(path: Path) -> Work:
     return partial(session.run, None, {"image": torch.randint(256, (1, *VGA, 3), dtype=torch.uint8).numpy()})
 
 
+def opencv_detector(path: Path) -> Work:
+    cv2.setNumThreads(torch.get_num_threads())
+    detector = cv2.FaceDetectorYN.create(str(path), "", VGA[::-1])
+    return partial(detector.detect, torch.randint(256, (*VGA, 3), dtype=torch.uint8).numpy())
+
+
 def main(
     device: str = DEFAULT_DEVICE,
     onnx: Annotated[Path | None, typer.Option(exists=True, help="A file from `weaveface export`.")] = None,
+    yunet: Annotated[Path | None, typer.Option(exists=True, help="The OpenCV Zoo's YuNet model.")] = None,
 ) -> None:
     torch.manual_seed(0)
     with torch.no_grad():
         inference = inference_beside_baselines(WeaveFace().to(device), images(1, VGA, device), device)
         if onnx and device == "cpu":
             inference["ONNX export, onnxruntime"] = exported(onnx)
+        if yunet and device == "cpu":
+            inference["YuNet, OpenCV"] = opencv_detector(yunet)
         report(PAGE, "weaveface-inference", device, compare(inference, device))
     training = training_beside_baselines(
         WeaveFace().to(device), images(training_batch(device), TRAINING_SIZE, device), device

@@ -1,6 +1,5 @@
 """Images per second of `weaveface train`, against the network's bare forward and backward step."""
 
-import argparse
 import tempfile
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import typer
 
 from benchmarks.harness import DEFAULT_DEVICE, ROOT, Work, publish, save
 from weaveface import Config, Recipe, WeaveFace
@@ -62,12 +62,8 @@ def seconds_per_step(examples: Sequence[Example], recipe: Recipe, device: str, c
     return float(training), float(alone)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--labels", type=Path, default=ROOT.parent / "shared/data/widerface/train/label.txt")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=DEFAULT_DEVICE)
-    options = parser.parse_args()
-    device, (examples, _) = options.device, read_examples(options.labels)
+def main(labels: Path = ROOT.parent / "shared/data/widerface/train/label.txt", device: str = DEFAULT_DEVICE) -> None:
+    examples, _ = read_examples(labels)
     rows = []
     for (size, batch_size), cache in product(
         [(640, 32), (320, 64)] if device == "cuda" else [(640, 4), (320, 8)], (False, True)
@@ -88,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
