@@ -3,7 +3,16 @@
 import math
 
 from weave_kernels.constants import EXP2_SERIES, GAUSS_REACH, GAUSS_TAIL_SERIES, LOG1P_SERIES, LOG2_E
-from weave_kernels.cpu.simd import Vector, if_at_least, inline, lowest_bits_as_exponent, splat
+from weave_kernels.cpu.simd import (
+    LANES,
+    Vector,
+    if_at_least,
+    inline,
+    lowest_bits_as_exponent,
+    nearest_integer,
+    splat,
+    times_power_of_two,
+)
 
 # Adding this rounds to an integer, which lands in the lowest bits with a float's exponent bias of 127.
 _ROUND = 1.5 * 2**23 + 127
@@ -19,12 +28,26 @@ def _polynomial(x: Vector, series: tuple[float, ...]) -> Vector:
 
 
 @inline
-def exp2(x: Vector) -> Vector:
-    """Exactly 1 at 0, since a bias there would add up over a long memory; 0 and infinity beyond the range."""
+def _exp2_near_zero(x: Vector) -> Vector:
+    """Exactly 1 at 0, since a bias there would add up over a long memory."""
+    return _polynomial(x, EXP2_SERIES) * x + 1.0
+
+
+@inline
+def _exp2_by_scaling(x: Vector) -> Vector:
+    whole = nearest_integer(x)
+    return times_power_of_two(_exp2_near_zero(x - whole), whole)
+
+
+@inline
+def _exp2_by_bits(x: Vector) -> Vector:
     x = min(max(x, -127.0), 128.0)
     rounded = x + _ROUND
-    fraction = x - (rounded - _ROUND)
-    return (_polynomial(fraction, EXP2_SERIES) * fraction + 1.0) * lowest_bits_as_exponent(rounded)
+    return _exp2_near_zero(x - (rounded - _ROUND)) * lowest_bits_as_exponent(rounded)
+
+
+# Both give 0 and infinity beyond the range.
+exp2 = _exp2_by_scaling if LANES == 16 else _exp2_by_bits
 
 
 @inline

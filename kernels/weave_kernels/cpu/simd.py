@@ -138,6 +138,23 @@ def lowest_bits_as_exponent(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.shl(integers, ir.Constant(integers.type, 23)), x.type)
 
 
+@instruction(None, VectorType)
+def nearest_integer(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.roundeven.v{x.type.count}f32", x.type, x)
+
+
+@instruction(None, VectorType, VectorType)
+def times_power_of_two(builder: Any, x: Any, exponent: Any) -> Any:
+    """AVX-512 only. An infinite exponent gives 0 or infinity, even where `x` is NaN."""
+    every_lane, current_rounding, parts = ir.IntType(16)(-1), INT32(4), []
+    for start in range(0, x.type.count, LANES):
+        a, b = (_shuffle(builder, each, each, range(start, start + LANES)) for each in (x, exponent))
+        parts.append(call(builder, "llvm.x86.avx512.mask.scalef.ps.512", a.type, a, b, a, every_lane, current_rounding))
+    while len(parts) > 1:
+        parts = [_join(builder, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def _at(builder: Any, pointer: Any, offset: Any) -> Any:
     return builder.gep(pointer, [INT64(offset) if isinstance(offset, int) else offset], inbounds=True)
 
