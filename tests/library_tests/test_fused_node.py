@@ -100,6 +100,31 @@ def test_splits_of_the_work(backend, channels, own, neighbour, resize):
     compare(backend, node, [torch.randn(2, channels, *size) for size in (own, neighbour)])
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("scans", [1, 4])
+def test_a_cpu_batch_taken_a_few_images_at_a_time(training, scans, monkeypatch):
+    monkeypatch.setattr("weave_kernels.cpu.node.call.CACHED_FLOATS", 0)
+    node = perturbed(FusionNode(40, scans=scans, d_state=5)).train(training)
+    batch = 2 * torch.get_num_threads() + 1
+    compare("cpu", node, [torch.randn(batch, 40, *size) for size in ((5, 7), (3, 4))])
+
+
+def test_the_threads_may_change_between_the_passes():
+    def gradient(*counts):
+        torch.set_num_threads(counts[0])
+        out = node(*maps)
+        torch.set_num_threads(counts[1])
+        return torch.autograd.grad(out.square().sum(), maps[0])[0]
+
+    node, threads = perturbed(FusionNode(96, scans=1)), torch.get_num_threads()
+    maps = [torch.randn(1, 96, 6, 9, requires_grad=True) for _ in range(2)]
+    try:
+        for counts in ((1, 3), (3, 1)):
+            assert_near(gradient(*counts), gradient(1, 1), 1e-5, "own")
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("backend", KERNELS)
 def test_ties_in_the_pool_and_a_weight_below_zero(backend):
     maps = [torch.randn(1, 8, 2, 3), torch.randint(-1, 2, (1, 8, 3, 6)).float()]

@@ -15,18 +15,20 @@ from weave_kernels.interface import Moments, NodeInputs, NodeWeights
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
     used = inputs.running or Moments.viewing(moments)
     call, keeps = Call(inputs, used, kept), kept.numel() > 0
-    node, y = call.node, call.projected.delta  # The scan writes each tile of y over the steps that it has just read.
+    result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
     prefer_huge_pages(out, kept)
     entry.enter(call.tiles, call.common, *call.maps)
     if inputs.running is None:
         call.measure(call.kept.entered, used.in_mean, used.in_variance)
-    described, items = call.project()
-    scan.forward(items, described, described.delta, empty(node.batch, *described.A.shape), True)
-    result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    y = call.projected.delta  # The scan writes each tile of y over the steps that it has just read.
+    for part in call.parts():
+        described, items = part.project()
+        scan.forward(items, described, described.delta, empty(part.node.batch, *described.A.shape), True)
+        rows = result[part.first :] if part.first else result
+        finish.finish(part.tiles, part.common, y, rows, keeps, True, inputs.running is not None)
     if inputs.running is None:
-        finish.finish(call.tiles, call.common, y, result, keeps, True, False)
         call.measure(call.kept.projected, used.out_mean, used.out_variance)
-    finish.finish(call.tiles, call.common, y, result, keeps, inputs.running is not None, True)
+        finish.finish(call.tiles, call.common, y, result, keeps, False, True)
     if result is not out:
         out.copy_(result)
 
@@ -35,14 +37,17 @@ def node_backward(
     inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tensor, down: Tensor, dneighbour: Tensor, dweights: Tensor
 ) -> None:
     call = Call(inputs, Moments.viewing(moments), kept, is_backward=True)
-    node, workers, (dnormed, dentered, dy, du, dBC) = call.node, torch.get_num_threads(), call.gradients
-    terms = empty(workers, len(dweights)).zero_()
+    node, parts, workers = call.node, call.parts(), torch.get_num_threads()
+    dy, du, dBC, dnormed, dentered = call.gradients
+    terms = empty(len(parts) * workers, len(dweights)).zero_()
     d = NodeWeights(*terms[0].split([x.numel() for x in inputs.weights]))
-    partials = Partials(d, len(dweights), workers, 1 / call.tokens if inputs.running is None else 0.0)
+    partials = Partials(d, len(dweights), len(terms), 0, 1 / call.tokens if inputs.running is None else 0.0)
     finish.mix_back(call.tiles, call.common, dout.float(), dnormed, partials)
-    finish.gate_back(call.tiles, call.common, dnormed, dy, dentered, partials)
-    _scan_back(call, dy, du, dBC, partials)
-    projection.convolve_back(call.segments, call.common, dy, dentered, partials)
+    for index, part in enumerate(parts):
+        own = partials._replace(first=index * workers)
+        finish.gate_back(part.tiles, part.common, part.rows_of(dnormed), dy, part.rows_of(dentered), own)
+        _scan_back(part, dy, du, dBC, own)
+        projection.convolve_back(part.segments, part.common, dy, part.rows_of(dentered), own)
     is_resized = inputs.pools or dneighbour.shape != down.shape
     dresized = torch.empty_like(down) if is_resized else dneighbour
     prefer_huge_pages(down, dneighbour, dresized)
@@ -63,5 +68,5 @@ def _scan_back(call: Call, dy: Matrix, du: Matrix, dBC: Matrix, partials: Partia
     sequences = (call.sequences(dy, 0), call.sequences(du, node.pitch), described.delta)
     scan.backward(described, items, empty(node.batch, *dA.shape).zero_(), *sequences, dA, dB, dC, dskip, dbias)
     for target, value in ((d.A_log, dA * described.A), (d.skip, dskip), (d.dt_bias, dbias)):
-        target.copy_(value[:, : node.scanned].flatten())
+        target.add_(value[:, : node.scanned].flatten())
     projection.project_back(call.segments, call.common, call.projected, du, call.projected.delta, dB, dC, dy, partials)

@@ -1,6 +1,7 @@
 """What the forward and the backward pass of a node have in common."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import accumulate
 
 import torch
@@ -15,11 +16,18 @@ from weave_kernels.cpu.node import projection
 from weave_kernels.cpu.node.description import PIXELS, Kept, Node
 from weave_kernels.cpu.simd import LANES
 from weave_kernels.cpu.tiles import Strided
-from weave_kernels.interface import Moments, NodeInputs, NodeWeights, kept_widths, measure
+from weave_kernels.interface import Moments, NodeInputs, NodeWeights, checkpoint_floats, kept_widths, measure
+
+CACHED_FLOATS = 4 << 20  # What a last-level cache can be expected to hold.
 
 
 def _floats(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x if x.dtype is torch.float32 else x.float() for x in tensors]
+
+
+def _addresses(block: Tensor, sizes: Sequence[int]) -> list[int]:
+    """Of consecutive runs of floats, and of what follows them."""
+    return [*accumulate([4 * size for size in sizes], initial=block.data_ptr())]
 
 
 class Call:
@@ -33,24 +41,50 @@ class Call:
             batch, height, width, neighbour_height, neighbour_width, channels, scanned, scans, states, rank, pitch,
             weights.input_weights.numel() > 0, inputs.pools, weights, Moments(*_floats(moments)), inputs.epsilons,
         )  # fmt: skip
-        self.maps, self.tokens = _floats((inputs.own, inputs.neighbour)), 2 * batch * height * width
-        self.tiles, self.segments = ceil_div(self.tokens // 2, PIXELS), batch * height * ceil_div(width, PIXELS)
-        widths = [count // 2 for count in kept_widths(channels, scanned)]
-        pitches = [pitch, round_up(scans * (rank + 2 * states), LANES), scans * pitch]
+        self.maps, self._kept = _floats((inputs.own, inputs.neighbour)), kept
+        per_image, widths = 2 * height * width, [count // 2 for count in kept_widths(channels, scanned)]
+        of_part = [pitch, round_up(scans * (rank + 2 * states), LANES), scans * pitch]
+        of_batch = [] if kept.numel() else widths[:2]
         if is_backward:
-            pitches += [wide, 2 * pitch, pitch, scans * pitch, 2 * scans * states]
-        elif not kept.numel():
-            pitches += widths[:2]
-        self.workspace, self._kept = workspace(self.tokens * sum(pitches)), kept
-        matrices = list(map(Matrix, self._addresses(self.workspace, pitches), pitches))
+            of_part, of_batch = [*of_part, pitch, scans * pitch, 2 * scans * states], [wide, 2 * pitch]
+        busy = ceil_div(torch.get_num_threads(), scans)
+        self._images = min(batch, max(busy, CACHED_FLOATS // (per_image * sum(of_part))))
+        sizes = [per_image * self._images * count for count in of_part] + [per_image * batch * n for n in of_batch]
+        self.workspace = workspace(sum(sizes))
+        matrices = list(map(Matrix, _addresses(self.workspace, sizes), of_part + of_batch))
         self.projected, self.gradients = projection.Projected(*matrices[:3]), matrices[3:]
-        self._checkpoints = kept.data_ptr() + 4 * self.tokens * sum(widths)
-        addresses = self._addresses(kept, widths) if kept.numel() else [x.data for x in matrices[3:]] + [0] * 3
+        *addresses, self._checkpoints = (
+            _addresses(kept, [per_image * batch * count for count in widths])
+            if kept.numel()
+            else [x.data for x in matrices[3:]] + [0] * 4
+        )
         self.kept = Kept(*map(Matrix, addresses, (2 * pitch, widths[1], pitch, pitch, wide)))
+        self.first = 0  # image
+        self._count()
+
+    def _count(self) -> None:
+        batch, height, width = self.node[:3]
+        self.tokens = 2 * batch * height * width
+        self.tiles, self.segments = ceil_div(self.tokens // 2, PIXELS), batch * height * ceil_div(width, PIXELS)
         self.common = flatten((self.node, self.kept))  # The first two arguments of most kernels.
 
-    def _addresses(self, block: Tensor, per_token: Sequence[int]) -> list[int]:
-        return [*accumulate([4 * self.tokens * count for count in per_token], initial=block.data_ptr())][:-1]
+    def parts(self) -> list["Call"]:
+        """A few images each, for the stages that need nothing of the others: their workspace then stays in cache."""
+        if self._images == self.node.batch:
+            return [self]
+        return [self._part(first) for first in range(0, self.node.batch, self._images)]
+
+    def _part(self, first: int) -> "Call":
+        node, part, tokens = self.node, copy(self), 2 * self.node.height * self.node.width
+        part.node, part.first = node._replace(batch=min(self._images, node.batch - first)), first
+        part.kept = Kept(*map(part.rows_of, self.kept[:-1]), part.rows_of(self.kept.mixed, per_pixel=1))
+        part._checkpoints += 4 * checkpoint_floats(first, tokens, node.scans, node.scanned, node.states)
+        part._count()
+        return part
+
+    def rows_of(self, x: Matrix, per_pixel: int = 2) -> Matrix:
+        """This part's rows of a matrix that covers the batch."""
+        return Matrix(x.data + 4 * self.first * per_pixel * self.node.height * self.node.width * x.pitch, x.pitch)
 
     def as_tensor(self, x: Matrix, block: Tensor) -> Tensor:
         """A matrix that lies in `block`."""

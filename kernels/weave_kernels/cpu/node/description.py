@@ -41,11 +41,12 @@ class Kept(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """Each worker writes its own terms of the weights' gradients, `stride` floats after the last one's."""
+    """Rows of terms of the weights' gradients, `stride` floats apart. Workers write one each, from `first`."""
 
     of: NodeWeights
     stride: int
-    workers: int
+    rows: int
+    first: int
     share: float  # One token's weight in the BatchNorms' moments.
 
 

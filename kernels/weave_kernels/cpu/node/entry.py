@@ -127,7 +127,7 @@ def enter_back(
         share.arena,
         node.scanned,
         node.channels,
-        share.worker * partials.stride,
+        (partials.first + share.worker) * partials.stride,
         partials.of,
     )
     inputs, norms = _inputs(arena, node), (entry_norm(arena, node, 0), entry_norm(arena, node, 1))
@@ -136,7 +136,7 @@ def enter_back(
             norms[half],
             of.in_bn_gain + half * scanned,
             of.in_bn_shift + half * scanned,
-            partials.workers,
+            partials.rows,
             partials.stride,
         )
     weight, dweight = padded(arena, node.weights.in_proj, 2 * scanned, scanned), blank(arena, 2 * scanned, scanned)

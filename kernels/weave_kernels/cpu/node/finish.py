@@ -140,7 +140,12 @@ def finish(
 
 @kernel
 def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matrix, partials: Partials) -> None:
-    arena, channels, mine, of = share.arena, node.channels, share.worker * partials.stride, partials.of
+    arena, channels, mine, of = (
+        share.arena,
+        node.channels,
+        (partials.first + share.worker) * partials.stride,
+        partials.of,
+    )
     norm, joined, d = exit_norm(arena, node), blank(arena, TOKENS, channels), blank(arena, PIXELS, channels)
     mix, dmix, dbias = (
         padded(arena, node.weights.mix, 2 * channels, channels),
@@ -169,9 +174,9 @@ def gate_back(
     share: Share, node: Node, kept: Kept, djoined: Matrix, dy: Matrix, dentered: Matrix, partials: Partials
 ) -> None:
     """The gradient of the summed scans, and that of the gate, into the second half of `dentered`."""
-    arena, scanned, mine, of = share.arena, node.scanned, share.worker * partials.stride, partials.of
+    arena, scanned, mine, of = share.arena, node.scanned, (partials.first + share.worker) * partials.stride, partials.of
     gate, norm, dprojected = _gate(arena, node), exit_norm(arena, node), blank(arena, TOKENS, scanned)
-    gather_sums(norm, of.out_bn_gain, of.out_bn_shift, partials.workers, partials.stride)
+    gather_sums(norm, of.out_bn_gain, of.out_bn_shift, partials.rows, partials.stride)
     out_proj, dout_proj = padded(arena, node.weights.out_proj, scanned, scanned), blank(arena, scanned, scanned)
     nothing = Matrix(zeros(arena, node.pitch), 0)
     for tile in range(share.first, share.stop):
