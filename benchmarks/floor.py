@@ -1,24 +1,36 @@
-"""Each CPU kernel of the neck, at inference, against the time that its multiplications alone would take."""
+"""Each CPU kernel of WeaveFace against the time that its multiplications alone would take."""
 
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.harness import report, time_side_by_side
-from benchmarks.models import VGA
-from benchmarks.neck import INPUTS, pyramid
-from weave_fusion import WeaveBiFPN
+from benchmarks.harness import Work, report, time_side_by_side
+from benchmarks.models import TRAINING_SIZE, VGA, training_batch, training_step
+from benchmarks.neck import pyramid
+from benchmarks.weaveface_network import images
 from weave_kernels.cpu.launch import Kernel, Share, kernel
 from weave_kernels.cpu.memory import empty
 from weave_kernels.cpu.simd import QUAD, Pointer, load, load_quad
+from weaveface import WeaveFace
+from weaveface.kernels import GROUP_WIDTH, POINTS
+from weaveface.model.deformable import DCNv3
 
-ROUNDS, CALLS = 200_000, 500
+ROUNDS = 200_000
 # Multiplications in one value of each function.
 EXP2, SILU, SOFTPLUS, GELU, NORM = 6, 7, 16, 13, 4
+SILU_SLOPE, GELU_SLOPE, NORM_BACK, BATCH_NORM_BACK = 9, 23, 7, 3
+TITLES = {
+    "forward": "scan",
+    "_backward": "scan_back",
+    "_sample": "DCNv3's sample",
+    "_sample_back": "DCNv3's sample_back",
+}
+REST = "PyTorch's layers, and Python"
 
 
 @kernel
@@ -38,19 +50,39 @@ def multiplications_per_second() -> float:
 
 
 def multiplications_per_token(channels: int, scanned: int, scans: int, states: int, rank: int) -> dict[str, int]:
+    per_token, gate = scans * (2 * rank + 2 * states), NORM + SILU + 3
     return {
         "enter": channels * (1 + SILU + NORM) + 2 * scanned**2,
-        "project": scanned * (1 + 9 + SILU + scans * (2 * rank + 2 * states)),
+        "project": scanned * (1 + 9 + SILU + per_token),
         "forward": scans * scanned * (SOFTPLUS + 2 + states * (EXP2 + 4)),
-        "finish": scanned * (NORM + SILU + 3 + scanned) + channels**2 + channels * GELU // 2,
+        "finish": scanned * (gate + scanned) + channels**2 + channels * GELU // 2,
+        "mix_back": 2 * scanned + 2 * channels**2 + channels * (GELU_SLOPE + 1) // 2,
+        "gate_back": scanned * (gate + BATCH_NORM_BACK + 2 * scanned + SILU_SLOPE + 4 + NORM_BACK),
+        "_backward": scans * scanned * (SOFTPLUS + SILU + 7 + states * (EXP2 + 12)),
+        "project_back": scanned * (2 * per_token + 1 + 18 + SILU_SLOPE + 1),
+        "convolve_back": scanned * (9 + 1),
+        "enter_back": channels * (SILU + NORM + NORM_BACK + SILU_SLOPE + 4)
+        + scanned * (2 * BATCH_NORM_BACK + 4 * scanned),
+        "resize_back": channels * 4 // 2,
     }
 
 
-@torch.no_grad()
-def main() -> None:
-    neck, maps = WeaveBiFPN([INPUTS] * 3).eval(), pyramid(1, VGA, "cpu")
-    seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * CALLS)
-    launch, rate = Kernel.__call__, multiplications_per_second()
+def multiplications(network: WeaveFace, batch: int, size: tuple[int, int]) -> dict[str, int]:
+    fine, middle, coarse = (batch * x[0, 0].numel() for x in pyramid(1, size, "cpu"))
+    tokens = 2 * len(network.neck.layers) * (fine + 2 * middle + coarse)
+    counts = {name: count * tokens for name, count in multiplications_per_token(64, 32, 2, 16, 2).items()}
+    groups = sum(module.groups for module in network.ccpm[0].modules() if isinstance(module, DCNv3))
+    points = POINTS * groups * (fine + middle + coarse)
+    softmax = EXP2 + 2
+    return counts | {
+        "_sample": points * (softmax + 4 * GROUP_WIDTH),
+        "_sample_back": points * (softmax + 12 * GROUP_WIDTH),
+    }
+
+
+def seconds_per_kernel(work: Work, calls: int) -> dict[str, float]:
+    seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * calls)
+    launch = Kernel.__call__
 
     def timed(launched: Kernel, *arguments: Any) -> None:
         start = time.perf_counter()
@@ -58,20 +90,33 @@ def main() -> None:
         seconds[launched.name][call] += time.perf_counter() - start
 
     with patch.object(Kernel, "__call__", timed):
-        for call in range(CALLS):
+        for call in range(calls):
             start = time.perf_counter()
-            neck(maps)
-            seconds["Python and the projections"][call] = (
-                time.perf_counter() - start - sum(x[call] for x in seconds.values())
-            )
-    fine, middle, coarse = (x[0, 0].numel() for x in maps)
-    tokens = 2 * len(neck.layers) * (fine + 2 * middle + coarse)
-    floors = {name: count * tokens / rate for name, count in multiplications_per_token(64, 32, 2, 16, 2).items()}
-    rows = [{"kernel": name.replace("forward", "scan"), "ms": 1e3 * median(taken)} for name, taken in seconds.items()]
-    for row, (name, taken) in zip(rows, seconds.items(), strict=True):
-        if name in floors:
-            row |= {"floor, ms": 1e3 * floors[name], "times the floor": median(taken) / floors[name]}
-    report("speed.md", "floor", "cpu", rows)
+            work()
+            seconds[REST][call] = time.perf_counter() - start - sum(x[call] for x in seconds.values())
+    return {name: median(taken) for name, taken in seconds.items()}
+
+
+def rows(seconds: dict[str, float], counts: dict[str, int], rate: float) -> list[dict[str, Any]]:
+    return [
+        {"kernel": TITLES.get(name, name), "ms": 1e3 * taken}
+        | (
+            {}
+            if name == REST
+            else {"floor, ms": 1e3 * counts[name] / rate, "times the floor": taken * rate / counts[name]}
+        )
+        for name, taken in seconds.items()
+    ]
+
+
+def main() -> None:
+    network, rate, batch = WeaveFace(), multiplications_per_second(), training_batch("cpu")
+    seconds = seconds_per_kernel(torch.no_grad()(partial(network.eval(), images(1, VGA, "cpu"))), 200)
+    report("speed.md", "floor", "cpu", rows(seconds, multiplications(network, 1, VGA), rate))
+    seconds = seconds_per_kernel(training_step(network.train(), images(batch, TRAINING_SIZE, "cpu")), 20)
+    counts = multiplications(network, batch, TRAINING_SIZE)
+    counts["project"] *= 2  # The backward pass repeats it.
+    report("speed.md", "floor-training", "cpu", rows(seconds, counts, rate))
 
 
 if __name__ == "__main__":
