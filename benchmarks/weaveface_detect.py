@@ -77,7 +77,7 @@ def main(data: Path = ROOT.parent / "shared/data", weights: Path | None = None, 
     rows = []
     cases = {"trained": load(weights), "every anchor passes": with_every_anchor_passing(load(weights))}
     for label, multi_scale in product(cases, (False, True)):
-        detector = Detector(cases[label], BENCHMARK_THRESHOLD, multi_scale, device=device)
+        detector = Detector(cases[label], BENCHMARK_THRESHOLD, multi_scale, device=device, close_ups=False)
         Detector(cases[label], device=device)(images[0])
         timings = breakdown(detector, images[::20] if multi_scale else images, device)
         rows.append({"weights": label, "test": "multi-scale" if multi_scale else "own size", **timings})

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from weaveface.errors import InputError
-from weaveface.faces import Faces, suppress, vote
+from weaveface.faces import Faces, suppress, vote, with_close_ups
 from weaveface.images import ImageSource, read_ahead, read_image
 from weaveface.model.network import Candidates, WeaveFace
 from weaveface.replay import Replayer
-from weaveface.settings import BENCHMARK_THRESHOLD, DEFAULT_THRESHOLD, MAX_MEGAPIXELS, require_range
+from weaveface.settings import BENCHMARK_THRESHOLD, MAX_MEGAPIXELS, default_threshold, require_range
 from weaveface.weights import load
 
 MAX_SIDE = 16384
@@ -23,6 +23,8 @@ MAX_SIDE = 16384
 SHORT_SIDE, LONG_SIDE = 1024, 1920
 SCALES = (0.5, 1.0, 1.5, 2.0)
 SMALLEST_WHEN_REDUCED, LARGEST_WHEN_ENLARGED = 30, 100
+# The network learns faces of up to about 450 pixels. A larger image gets a second, reduced view for its close-ups.
+CLOSE_UP, LARGE_IMAGE, REDUCED_SIDE = 300, 600, 320
 
 
 class Prepared(NamedTuple):
@@ -50,24 +52,28 @@ class Detector:
 
     Args:
         weights: A file for `weaveface.load`, or a network, which is moved to `device` and put in eval mode.
-        threshold: Faces must score over this.
+            By default the included weights.
+        threshold: Faces must score over this. The default is the model card's for the included weights, else 0.5.
         multi_scale: Run the paper's test: four sizes, each also mirrored, merged by voting.
         max_megapixels: A larger image is reduced to this before the network sees it, which bounds the memory.
         device: By default a CUDA GPU if there is one.
+        close_ups: Also search a reduced copy of a large image, for faces too large for the network.
     """
 
     def __init__(
         self,
-        weights: str | os.PathLike[str] | WeaveFace,
-        threshold: float = DEFAULT_THRESHOLD,
+        weights: str | os.PathLike[str] | WeaveFace | None = None,
+        threshold: float | None = None,
         multi_scale: bool = False,
         max_megapixels: float = MAX_MEGAPIXELS,
         device: str | torch.device | None = None,
+        close_ups: bool = True,
     ) -> None:
+        threshold = default_threshold(weights) if threshold is None else threshold
         require_range("threshold", threshold, 0, 1)
         require_range("max megapixels", max_megapixels, 0.001)
         self.threshold, self.multi_scale, self.max_megapixels = threshold, multi_scale, max_megapixels
-        self.device = choose_device(device)
+        self.device, self.close_ups = choose_device(device), close_ups
         self.candidates = Candidates(weights if isinstance(weights, WeaveFace) else load(weights))
         self._run = Replayer(self.candidates.to(self.device).eval())
 
@@ -89,19 +95,27 @@ class Detector:
         largest = min(math.sqrt(1e6 * self.max_megapixels / math.prod(image.size)), MAX_SIDE / max(image.size))
         base = min(SHORT_SIDE / min(image.size), LONG_SIDE / max(image.size))
         factors = [base * scale for scale in SCALES] if self.multi_scale else [1]
+        if self.close_ups and not self.multi_scale and min(image.size) * min(1, largest) > LARGE_IMAGE:
+            factors.append(REDUCED_SIDE / min(image.size))
         return Prepared(image, [_resized(image, min(factor, largest)) for factor in factors])
 
     @torch.inference_mode()
     def find(self, prepared: Prepared) -> Faces:
         size = prepared.image.size
         views = [view.to(self.device) for view in prepared.views]
-        faces = self._vote(views, *size) if self.multi_scale else self._look(views[0], *size, self.threshold)
+        faces = self._vote(views, *size) if self.multi_scale else self._search(views, *size)
         with torch.inference_mode(False):  # Gives ordinary tensors, which the caller may change in place.
             return faces.cpu().clipped(*size)
 
     def _look(self, view: Tensor, width: int, height: int, threshold: float) -> Faces:
         faces = suppress(Faces(*self._run(view[None]))[0], threshold)
         return faces.scaled(width / view.shape[1], height / view.shape[0])
+
+    def _search(self, views: list[Tensor], width: int, height: int) -> Faces:
+        faces, *reduced = (self._look(view, width, height, self.threshold) for view in views)
+        for found in reduced:
+            faces = with_close_ups(faces, found[found.sizes.amax(1) * views[0].shape[1] > CLOSE_UP * width])
+        return faces
 
     def _vote(self, views: list[Tensor], width: int, height: int) -> Faces:
         # Weak candidates vote too, so that the threshold does not move the boxes.

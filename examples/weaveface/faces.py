@@ -74,9 +74,21 @@ def suppress(faces: Faces, threshold: float) -> Faces:
     return faces[kept[:MAX_FACES]]
 
 
+def _joined(views: Sequence[Faces]) -> Faces:
+    return Faces(*(torch.cat([getattr(view, name) for view in views]) for name in ("boxes", "scores", "landmarks")))
+
+
+def with_close_ups(faces: Faces, close_ups: Faces) -> Faces:
+    """Both, less the faces centred in a surer close-up: at full size, an eye can pass for a face."""
+    centres = (faces.boxes[:, None, :2] + faces.boxes[:, None, 2:]) / 2
+    inside = ((centres > close_ups.boxes[:, :2]) & (centres < close_ups.boxes[:, 2:])).all(2)
+    parts = (inside & (faces.scores[:, None] < close_ups.scores)).any(1)
+    return suppress(_joined([faces[~parts], close_ups]), 0)
+
+
 def vote(views: Sequence[Faces]) -> Faces:
     """Merges each surviving face with those that it suppresses: their score-weighted mean, at its own score."""
-    faces = Faces(*(torch.cat([getattr(view, name) for view in views]) for name in ("boxes", "scores", "landmarks")))
+    faces = _joined(views)
     leaders = suppress(faces, 0)
     overlapping = pairwise_iou(leaders.boxes, faces.boxes) > MERGE_IOU
     weights = (overlapping & (overlapping.cumsum(0, dtype=torch.int16) == 1)) * faces.scores

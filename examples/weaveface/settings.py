@@ -2,13 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from weaveface.errors import InputError
 
 PAPER_SIZE = (640, 480)
 DEFAULT_THRESHOLD = 0.5
+INCLUDED_THRESHOLD = 0.35  # for the included weights: see the model card
 BENCHMARK_THRESHOLD = 0.02
 MAX_MEGAPIXELS = 8.3  # A 4K frame, and more than the largest view of the multi-scale test.
+# Where each named recipe differs from the defaults of `Recipe`.
+RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "quick": {"epochs": 40, "batch_size": 4, "size": 480, "lr": 6e-3, "weight_decay": 0.04, "decay_scans": False},
+}
+
+
+def default_threshold(weights: object) -> float:
+    return INCLUDED_THRESHOLD if weights is None else DEFAULT_THRESHOLD
 
 
 def require_range(name: str, value: float, low: float, high: float = math.inf) -> None:
@@ -39,6 +50,15 @@ class Config:
             raise InputError(f"width must be a multiple of 64, not {self.width}")
 
 
+# What `weaveface ablate` compares: the paper's network first, then one change each.
+VARIANTS = {
+    "wmf": Config(),
+    "sum": Config(fusion="sum"),
+    "mamba-init": Config(init="mamba"),
+    "one-scan": Config(scans=1),
+}
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Everything besides the data and the architecture that decides a run's result. The defaults are the paper's."""
@@ -53,8 +73,13 @@ class Recipe:
     crop_scales: tuple[float, ...] = (0.3, 0.45, 0.6, 0.8, 1.0)
     pretrained: bool = False
     seed: int = 0
+    name: str = "paper"  # decides the samples, the loss, the optimiser and its schedule
 
     def __post_init__(self) -> None:
+        if self.name not in RECIPE_DEFAULTS:
+            raise InputError(f"unknown recipe {self.name!r}: choose {' or '.join(RECIPE_DEFAULTS)}")
+        if self.name == "quick" and self.size % 12:
+            raise InputError(f"the quick recipe's size must be a multiple of 12, for its tiles, not {self.size}")
         require_range("epochs", self.epochs, 1)
         require_range("batch size", self.batch_size, 1, 65536)
         require_range("size", self.size, 64, 4096)
@@ -65,6 +90,12 @@ class Recipe:
             require_range("minutes", self.minutes, 0.001)
         for scale in self.crop_scales:
             require_range("a crop scale", scale, 0.01, 1)
+
+    @classmethod
+    def named(cls, name: str, **changes: Any) -> "Recipe":
+        """The recipe of that name, with the `changes` that are not None."""
+        given = {key: value for key, value in changes.items() if value is not None}
+        return cls(name=name, **RECIPE_DEFAULTS.get(name, {}) | given)
 
 
 @dataclass(frozen=True)

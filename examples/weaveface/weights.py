@@ -21,6 +21,7 @@ from weaveface.model.network import WeaveFace
 from weaveface.settings import Config
 
 FORMAT_VERSION = 1
+INCLUDED = Path(__file__).with_name("widerface.safetensors")
 TORCH_SUFFIXES = (".pth", ".pt")
 
 
@@ -68,9 +69,12 @@ def is_finite(network: WeaveFace) -> bool:
     return bool(torch.cat([tensor.flatten().float() for tensor in network.state_dict().values()]).isfinite().all())
 
 
-def load(path: str | os.PathLike[str]) -> WeaveFace:
-    """The network, on the CPU in eval mode, from our weights or checkpoint file or from a `.pth` of the authors'."""
-    path = Path(path)
+def load(path: str | os.PathLike[str] | None = None) -> WeaveFace:
+    """The network, on the CPU in eval mode, by default with the included weights.
+
+    `path` is our weights or checkpoint file, or a `.pth` of the authors'.
+    """
+    path = INCLUDED if path is None else Path(path)
     if path.suffix.lower() in TORCH_SUFFIXES:
         with reading(path, "a checkpoint of the authors' WeaveFace with EResNet"):
             state = torch.load(path, map_location="cpu", weights_only=True)

@@ -31,6 +31,7 @@ def test_a_wheel_runs_with_no_compiler_and_no_triton(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     assert Path("weave_fusion/py.typed") in install(wheel, tmp_path / "site")
+    assert len(list((tmp_path / "site" / "weaveface").glob("*.safetensors"))) == 1
     printed = subprocess.check_output([sys.executable, "-c", USE], cwd=tmp_path / "site", env=os.environ | {"PATH": ""})
     assert printed == b"cpu True\n"
 

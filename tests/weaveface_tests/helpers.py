@@ -1,6 +1,7 @@
 """Stand-ins for faces and for a trained network, whose right answers are known exactly."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageDraw
 from torchvision.ops import box_iou
@@ -10,6 +11,7 @@ from weaveface import Config, Predictions, WeaveFace
 from weaveface.cli import app
 from weaveface.model.anchors import corners, encode_boxes, encode_landmarks
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL = Config(neck="fpn", scans=1)
 SMALL_OPTIONS = ("--neck", "fpn", "--scans", "1")
 # Lopsided, so that a mirror image that is not undone shows.
@@ -23,6 +25,15 @@ def run(*arguments):
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
     return ((actual - expected).abs().max() / expected.abs().max()).item()
+
+
+def random_batch(faces_per_image, anchors):
+    owners = torch.repeat_interleave(torch.tensor(faces_per_image))
+    centres, sizes = 96 * torch.rand(len(owners), 2), 3 + 70 * torch.rand(len(owners), 1) ** 2
+    faces = torch.cat([corners(centres, sizes * torch.tensor([1, 1.2])), 96 * torch.rand(len(owners), 10)], 1)
+    faces[::3, 4:] = torch.nan
+    shape = (len(faces_per_image), len(anchors))
+    return Predictions(*(torch.randn(*shape, n, requires_grad=True) for n in (4, 2, 10))), faces, owners
 
 
 def dark_box(size, box):

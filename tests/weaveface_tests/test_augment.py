@@ -11,10 +11,9 @@ from weaveface.model.pixels import MEAN_BGR, Normalize
 from weaveface.training.augment import Crop, colour_matrix, crop_points, draw_crop, render
 from weaveface.training.batches import batches, decode_all
 from weaveface.training.dataset import Example, read_examples
-from weaveface_tests.helpers import LANDMARK_PLACES
+from weaveface_tests.helpers import DEVICES, LANDMARK_PLACES
 
 CPU = torch.device("cpu")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def face(*box):

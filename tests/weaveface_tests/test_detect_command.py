@@ -73,9 +73,8 @@ def test_wider_files_overwrite_nothing(detect):
     assert Path("in/b/x.txt").read_text() == "mine"
 
 
-def test_weights_are_required(tmp_path):
+def test_missing_weights_are_not_replaced_by_the_included_ones(tmp_path):
     IMAGE.save(tmp_path / "x.png")
-    assert run("detect", tmp_path / "x.png").exit_code == 2
     result = run("detect", tmp_path / "x.png", "--weights", tmp_path / "none.safetensors")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "none.safetensors: No such file" in result.stderr

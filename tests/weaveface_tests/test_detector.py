@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 from torchvision.ops import box_iou, nms
 
 from weaveface import Detector, Faces, InputError, WeaveFace
-from weaveface.faces import suppress, vote
+from weaveface.faces import suppress, vote, with_close_ups
 from weaveface.images import read_image, read_size
 from weaveface_tests.helpers import SMALL, DarkBoxFinder, dark_box
 
@@ -102,7 +102,7 @@ def test_an_absurd_size_is_refused_from_the_header(detector, tmp_path):
 def test_a_50_megapixel_photo_is_reduced_and_answered_in_its_own_pixels():
     network, box = DarkBoxFinder(), (6000, 3000, 6900, 4100)
     assert_one_face(Detector(network, device="cpu")(dark_box((8660, 5774), box)), box, pixels=3)
-    assert network.sizes_seen == [(3528, 2352)]
+    assert network.sizes_seen == [(3528, 2352), (480, 320)]
 
 
 def test_a_thin_strip_is_reduced_too(detector):
@@ -168,3 +168,24 @@ def test_voting_equals_a_greedy_loop():
         index += 1
     assert len(voted) == index < 200
     assert len(vote([faces[:0]])) == 0
+
+
+def test_only_a_large_image_gets_a_view_for_close_ups():
+    def sizes_seen(size, **options):
+        network = DarkBoxFinder()
+        faces = Detector(network, **options)(dark_box(size, (100, 100, 500, 500)))
+        torch.testing.assert_close(faces.boxes, torch.tensor([[100.0, 100, 500, 500]]), atol=3, rtol=0)
+        return network.sizes_seen
+
+    assert sizes_seen((900, 600)) == [(900, 600)]
+    assert sizes_seen((1280, 640)) == [(1280, 640), (640, 320)]
+    assert sizes_seen((1280, 640), close_ups=False) == [(1280, 640)]
+
+
+def test_a_close_up_replaces_its_parts_but_not_surer_faces():
+    def faces(*rows):
+        rows = torch.tensor(rows)
+        return Faces(rows[:, :4], rows[:, 4], torch.zeros(len(rows), 5, 2))
+
+    small = faces([100, 100, 200, 200, 0.4], [700, 700, 780, 780, 0.9], [900, 0, 950, 50, 0.3])
+    assert with_close_ups(small, faces([0, 0, 800, 800, 0.8])).boxes[:, 0].tolist() == [700, 0, 900]

@@ -7,18 +7,9 @@ from weaveface import Predictions, WeaveFace
 from weaveface.model.anchors import corners, encode_boxes, encode_landmarks, make_anchors
 from weaveface.training.augment import render
 from weaveface.training.loss import detection_loss, match
-from weaveface_tests.helpers import SMALL
+from weaveface_tests.helpers import DEVICES, SMALL, random_batch
 
 ANCHORS = make_anchors(96, 128, (8, 16, 32), torch.device("cpu"))
-
-
-def random_batch(faces_per_image):
-    owners = torch.repeat_interleave(torch.tensor(faces_per_image))
-    centres, sizes = 96 * torch.rand(len(owners), 2), 3 + 70 * torch.rand(len(owners), 1) ** 2
-    faces = torch.cat([corners(centres, sizes * torch.tensor([1, 1.2])), 96 * torch.rand(len(owners), 10)], 1)
-    faces[::3, 4:] = torch.nan
-    shape = (len(faces_per_image), len(ANCHORS))
-    return Predictions(*(torch.randn(*shape, n, requires_grad=True) for n in (4, 2, 10))), faces, owners
 
 
 def loss_image_by_image(predictions, faces, owners):
@@ -43,10 +34,10 @@ def loss_image_by_image(predictions, faces, owners):
     return sums / torch.tensor([positives, positives, with_landmarks]).clamp(min=1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("faces_per_image", [[2], [3, 0, 7], [150, 2]])
 def test_batched_loss_and_gradients_equal_a_loop_over_images(faces_per_image, device):
-    predictions, faces, owners = random_batch(faces_per_image)
+    predictions, faces, owners = random_batch(faces_per_image, ANCHORS)
     moved = Predictions(*(each.to(device) for each in predictions))
     actual = detection_loss(moved, *(each.to(device) for each in (ANCHORS, faces, owners))).cpu()
     expected = loss_image_by_image(predictions, faces, owners)
@@ -55,7 +46,7 @@ def test_batched_loss_and_gradients_equal_a_loop_over_images(faces_per_image, de
 
 
 def test_the_losses_of_processes_add_up_to_the_whole_batchs():
-    predictions, faces, owners = random_batch([2, 9])
+    predictions, faces, owners = random_batch([2, 9], ANCHORS)
     counts, whole = [], detection_loss(predictions, ANCHORS, faces, owners)
 
     def share(image, total):
@@ -74,7 +65,7 @@ def test_a_small_face_gets_its_best_anchor_only_from_an_iou_of_a_fifth():
 
 
 def test_missing_landmarks_mask_only_their_own_loss():
-    predictions, faces, owners = random_batch([5])
+    predictions, faces, owners = random_batch([5], ANCHORS)
     before = detection_loss(predictions, ANCHORS, faces, owners)
     faces[:, 4:] = torch.nan
     assert detection_loss(predictions, ANCHORS, faces, owners).tolist() == [*before[:2].tolist(), 0]
@@ -90,7 +81,7 @@ def test_a_batch_without_faces_gives_every_parameter_a_zero_gradient():
 
 
 def render_and_differentiate(device):
-    predictions, faces, owners = random_batch([3, 5])
+    predictions, faces, owners = random_batch([3, 5], ANCHORS)
     arguments = (torch.zeros(16, dtype=torch.int32), torch.tensor([[0, 4, 4, 4, 1]] * 2), torch.ones(2, 4, 3))
     pixels, windows, colours, faces, owners = (each.to(device) for each in (*arguments, faces, owners))
     predictions = Predictions(*(each.detach().to(device).requires_grad_() for each in predictions))

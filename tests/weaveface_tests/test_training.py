@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torchvision.ops import box_iou
 
 from weave_fusion import no_decay_parameters
-from weaveface import Config, Detector, InputError, Recipe, WeaveFace, load
+from weaveface import Config, Detector, InputError, Recipe, WeaveFace, load, save
 from weaveface.images import read_image
 from weaveface.labels import read_labels
 from weaveface.settings import Execution
@@ -128,6 +128,21 @@ def test_validation_curves_and_a_finished_run(toy_labels, tmp_path):
     assert {path: path.read_bytes() for path in files} == files
 
 
+@pytest.mark.parametrize("recipe", ["paper", "quick"])
+def test_starting_from_weights(toy_labels, tmp_path, recipe):
+    network, start = WeaveFace(SMALL), tmp_path / "start.safetensors"
+    save(network, start)
+    command = ("train", toy_labels, "--recipe", recipe, "--epochs", "1", "--batch-size", "2", "--size", "72", "--cpu")
+    command += ("--lr", "1e-8", "--out", tmp_path / "run", "--start-from", start)
+    assert run(*command).exit_code == 0
+    trained = load(tmp_path / "run" / WEIGHTS)
+    torch.testing.assert_close(dict(trained.named_parameters()), dict(network.named_parameters()))
+    assert trained.backbone.stem[0].norm.num_batches_tracked == 2
+    assert "leave out" in run(*command, "--scans", "4").stderr
+    save(trained, start)
+    assert "belongs to another run (start" in run(*command).stderr
+
+
 def test_a_time_budget_runs_the_whole_schedule(toy_labels, tmp_path, monkeypatch):
     recipe = replace(SHORT, epochs=1, minutes=1)
     trainer = Trainer(read_examples(toy_labels)[0], tmp_path / "run", SMALL, recipe, ON_CPU)
@@ -153,11 +168,12 @@ def test_two_runs_cannot_share_a_folder(toy_labels, tmp_path, monkeypatch):
         assert "another run is training" in run("train", toy_labels, *SHORT_OPTIONS, "--out", tmp_path).stderr
 
 
-def test_two_processes_in_mixed_precision_with_images_without_faces(toy_labels, tmp_path):
+@pytest.mark.parametrize("recipe", [(), ("--recipe", "quick", "--size", "72")])
+def test_two_processes_in_mixed_precision_with_images_without_faces(toy_labels, tmp_path, recipe):
     lines = toy_labels.read_text().splitlines()
     toy_labels.write_text("\n".join(lines[:2] + lines[2::2]))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = ["train", toy_labels, *SHORT_OPTIONS, "--precision", "bf16", "--out", tmp_path / "run"]
+    command = ["train", toy_labels, *SHORT_OPTIONS, *recipe, "--precision", "bf16", "--out", tmp_path / "run"]
     result = subprocess.run(
         [*torchrun, "--nproc-per-node=2", "-m", "weaveface", *command],
         env=os.environ | {"OMP_NUM_THREADS": "1"},

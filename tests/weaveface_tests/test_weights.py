@@ -11,6 +11,7 @@ import weaveface
 from weaveface import Config, InputError, Recipe, WeaveFace
 from weaveface.training.checkpoint import read_checkpoint, restore_moments
 from weaveface.training.optimizer import build_optimizer
+from weaveface.training.recipes import Quick
 from weaveface_tests.helpers import SMALL, relative_error
 
 # Users keep these files. A change that fails here needs a new format version, and a reader for this one.
@@ -41,6 +42,19 @@ def test_checkpoint_format_1(tmp_path):
     assert (checkpoint.state.step, checkpoint.state.seconds) == (7, 1.5)
     torch.testing.assert_close(optimizer.state[network.heads[0].bias], moments)
     torch.testing.assert_close(weaveface.load(path).state_dict(), network.state_dict())
+
+
+def test_a_quick_checkpoint_of_format_1(tmp_path):
+    network, path, header = WeaveFace(), tmp_path / "checkpoint.safetensors", json.loads(RUN_V1)
+    header["recipe"] |= {"name": "quick", "size": 480}
+    header["run"] |= {"start": "def"}
+    moments = {"step": torch.tensor(0.0), "exp_avg": torch.randn(32, 64, 1, 1)}
+    tensors = {f"optimizer/shuffle.0.reduce.conv.weight/{kind}": value for kind, value in moments.items()}
+    save_file(network.state_dict() | tensors, path, {"weaveface": json.dumps(json.loads(HEADER_V1) | header)})
+    recipe = Recipe(name="quick", size=480)
+    optimizer = Quick(network, recipe).optimizer
+    restore_moments(optimizer, network, read_checkpoint(path, Config(), recipe, "abc", "def").moments)
+    torch.testing.assert_close(optimizer.state[network.shuffle[0].reduce.conv.weight], moments)
 
 
 def test_round_trip_keeps_the_architecture(tmp_path):

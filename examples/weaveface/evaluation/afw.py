@@ -59,4 +59,4 @@ def curves(detections: Mapping[str, Detections], truth: Mapping[str, Truth], rou
         hit, proposed = judge(nearest, iou > MIN_IOU, counted)
         if hit.any():
             boxes = _refine(boxes, hit, faces[nearest[hit]])
-    return {"all": Curve.from_counts(hit.cumsum(), proposed.cumsum(), int(counted.sum()))}
+    return {"all": Curve.from_counts(hit.cumsum(), proposed.cumsum(), int(counted.sum()), scores[ranking])}

@@ -20,17 +20,32 @@ class Truth(NamedTuple):
     counted: dict[str, np.ndarray]
 
 
+class Point(NamedTuple):
+    score: float
+    precision: float
+    recall: float
+
+
 class Curve(NamedTuple):
     """Precision and recall as the score threshold falls, and the number of faces that recall is measured against."""
 
     recall: np.ndarray
     precision: np.ndarray
     faces: int
+    scores: np.ndarray
 
     @classmethod
-    def from_counts(cls, hits: np.ndarray, proposals: np.ndarray, faces: int) -> "Curve":
+    def from_counts(cls, hits: np.ndarray, proposals: np.ndarray, faces: int, scores: np.ndarray) -> "Curve":
         reached = proposals > 0
-        return cls(hits[reached] / max(faces, 1), hits[reached] / proposals[reached], faces)
+        return cls(hits[reached] / max(faces, 1), hits[reached] / proposals[reached], faces, scores[reached])
+
+    @property
+    def best_f1(self) -> Point | None:
+        """Where the harmonic mean of precision and recall is highest, if any face was found."""
+        if not self.recall.any():
+            return None
+        best = np.argmax(self.precision * self.recall / (self.precision + self.recall).clip(1e-12))
+        return Point(*(float(values[best]) for values in (self.scores, self.precision, self.recall)))
 
     @property
     def ap(self) -> float:

@@ -58,7 +58,9 @@ def curves(detections: Mapping[str, Detections], truth: Mapping[str, Truth]) -> 
             for count, chosen in zip(counts[level], judge(nearest, iou >= MIN_IOU, counted), strict=True):
                 np.add.at(count, first_threshold[chosen], 1)
     return {
-        level: Curve.from_counts(hits.cumsum(), proposals.cumsum(), _count_faces(truth, level))
+        level: Curve.from_counts(
+            hits.cumsum(), proposals.cumsum(), _count_faces(truth, level), low + THRESHOLDS * (high - low)
+        )
         for level, (hits, proposals) in counts.items()
     }
 

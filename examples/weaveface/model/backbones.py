@@ -34,7 +34,7 @@ class _Stages(nn.Module):
         return maps[1:]
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, channels: int, stride: int = 1) -> None:
         super().__init__()
         self.first = conv_norm(channels, channels, 3, stride, activation=nn.ReLU(inplace=True))
@@ -56,9 +56,9 @@ class EResNet(_Stages):
             conv_norm(3, 8, 5, stride=4),
             conv_norm(8, 8, 3, activation=nn.ReLU(inplace=True)),
             conv_norm(8, 16, 3, activation=nn.ReLU(inplace=True)),
-            _Residual(16),
+            Residual(16),
         )
-        self.stages = nn.ModuleList(nn.Sequential(_Residual(16, 2), _Residual(16), _Residual(16)) for _ in range(3))
+        self.stages = nn.ModuleList(nn.Sequential(Residual(16, 2), Residual(16), Residual(16)) for _ in range(3))
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out")

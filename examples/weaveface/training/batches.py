@@ -2,11 +2,13 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from functools import lru_cache
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
+from einops import rearrange
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -14,8 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 from weaveface.errors import InputError
 from weaveface.images import read_ahead, read_image
 from weaveface.settings import Recipe
-from weaveface.training.augment import crop_points, draw_colours, draw_crop, render
+from weaveface.training.augment import Crop, crop_points, draw_colours, draw_crop, render
 from weaveface.training.dataset import Example
+from weaveface.training.mosaic import GRIDS, FacePicker
 
 MAX_CACHE_SHARE = 0.8
 
@@ -29,6 +32,7 @@ class Batch(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    grids: list[int]
     pixels: Tensor
     windows: Tensor
     colours: Tensor
@@ -69,6 +73,7 @@ class _Planner(Dataset):
     def __init__(self, examples: Sequence[Example], recipe: Recipe, cached: bool) -> None:
         self.examples, self.recipe = examples, recipe
         self.cache_starts = _starts(examples) if cached else None
+        self.picker = FacePicker(examples) if recipe.name == "quick" else None
 
     def __getitem__(self, places: range) -> _Plan | InputError:
         try:
@@ -76,26 +81,57 @@ class _Planner(Dataset):
         except InputError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
             return error
 
+    def _tiles(self, place: int, rng: np.random.Generator) -> list[tuple[int, Crop]]:
+        """The examples and their crops that make up a sample, row by row of a square grid."""
+        if self.picker:
+            grid = GRIDS[place % len(GRIDS)]
+            return [self.picker.draw(grid, self.recipe.size // grid, rng) for _ in range(grid * grid)]
+        epoch, turn = divmod(place, len(self.examples))
+        index = _epoch_order(self.recipe.seed, epoch, len(self.examples))[turn]
+        _, width, height, points = self.examples[index]
+        return [(index, draw_crop(points, width, height, self.recipe.crop_scales, rng))]
+
     def _plan(self, places: range) -> _Plan:
-        pixels, windows, colours, faces = [np.zeros(0, np.int32)], [], [], []
-        for place in places:
-            epoch, turn = divmod(place, len(self.examples))
-            index = _epoch_order(self.recipe.seed, epoch, len(self.examples))[turn]
-            path, width, height, points = self.examples[index]
+        pixels, windows, colours, faces, owners, grids = [np.zeros(0, np.int32)], [], [], [], [], []
+        for owner, place in enumerate(places):
             rng = np.random.default_rng([self.recipe.seed, place, 1])
-            crop = draw_crop(points, width, height, self.recipe.crop_scales, rng)
-            if self.cache_starts is None:
-                start, row_step = sum(map(len, pixels)), crop.width
-                region = (crop.left, crop.top, crop.left + crop.width, crop.top + crop.height)
-                pixels.append(_packed(read_image(path).crop(region)))
-            else:
-                start, row_step = self.cache_starts[index] + crop.top * width + crop.left, width
-            windows.append((start, row_step, crop.width, crop.height, crop.mirrored))
-            colours.append(draw_colours(rng))
-            faces.append(crop_points(points, crop, self.recipe.size).reshape(-1, 14))
-        owners = np.repeat(np.arange(len(faces)), list(map(len, faces)))
-        arrays = (np.concatenate(pixels), np.array(windows, np.int64), np.stack(colours), np.concatenate(faces), owners)
-        return _Plan(*map(torch.from_numpy, arrays))
+            tiles = self._tiles(place, rng)
+            grids.append(grid := isqrt(len(tiles)))
+            side = self.recipe.size // grid
+            for turn, (index, crop) in enumerate(tiles):
+                path, width, _, points = self.examples[index]
+                if self.cache_starts is None:
+                    start, row_step = sum(map(len, pixels)), crop.width
+                    region = (crop.left, crop.top, crop.left + crop.width, crop.top + crop.height)
+                    pixels.append(_packed(read_image(path).crop(region)))
+                else:
+                    start, row_step = self.cache_starts[index] + crop.top * width + crop.left, width
+                windows.append((start, row_step, crop.width, crop.height, crop.mirrored))
+                colours.append(draw_colours(rng))
+                corner = side * np.array([turn % grid, turn // grid], np.float32)
+                faces.append((crop_points(points, crop, side) + corner).reshape(-1, 14))
+                owners.append(np.full(len(faces[-1]), owner))
+        arrays = (
+            np.concatenate(pixels),
+            np.array(windows, np.int64),
+            np.stack(colours),
+            np.concatenate(faces),
+            np.concatenate(owners),
+        )
+        return _Plan(grids, *map(torch.from_numpy, arrays))
+
+
+def _render_grids(pixels: Tensor, windows: Tensor, colours: Tensor, grids: list[int], size: int) -> Tensor:
+    """Renders all samples with the same grid together."""
+    if set(grids) == {1}:
+        return render(pixels, windows, colours, size)
+    images = colours.new_empty(len(grids), size, size, 3)
+    of_samples = np.array(grids)
+    of_tiles = of_samples.repeat(of_samples**2)
+    for grid in set(grids):
+        tiles = render(pixels, windows[of_tiles == grid], colours[of_tiles == grid], size // grid)
+        images[of_samples == grid] = rearrange(tiles, "(b y x) c h w -> b (y h) (x w) c", y=grid, x=grid)
+    return images.permute(0, 3, 1, 2)
 
 
 def batches(
@@ -114,6 +150,7 @@ def batches(
         if isinstance(plan, InputError):
             raise plan
         pixels, windows, colours, faces, owners = (
-            tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan
+            tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan[1:]
         )
-        yield Batch(render(pixels if cache is None else cache, windows, colours, recipe.size), faces, owners)
+        images = _render_grids(pixels if cache is None else cache, windows, colours, plan.grids, recipe.size)
+        yield Batch(images, faces, owners)

@@ -19,6 +19,7 @@ class RunState:
     """How far a run has come. The schedule and every random draw follow from these and the recipe."""
 
     data: str  # the labels' fingerprint
+    start: str = "random"  # or the fingerprint of the weights that it began with
     step: int = 0
     seconds: float = 0.0
     scaler: dict[str, Any] = field(default_factory=dict)  # float16's loss scale
@@ -43,14 +44,14 @@ def save_checkpoint(
     write_file(path, network, moments, {"recipe": asdict(recipe), "run": asdict(state)})
 
 
-def read_checkpoint(path: Path, config: Config, recipe: Recipe, data: str) -> Checkpoint:
+def read_checkpoint(path: Path, config: Config, recipe: Recipe, data: str, start: str = RunState.start) -> Checkpoint:
     """Refuses a checkpoint of other settings or labels: going on from it would give neither run's result."""
     network, moments, header = read_file(path)
     with reading(path, "a training checkpoint"):
         state = RunState(**header["run"])
         its_recipe = Recipe(**header["recipe"] | {"crop_scales": tuple(header["recipe"]["crop_scales"])})
-    saved = asdict(network.config) | asdict(its_recipe) | {"labels": state.data}
-    asked = asdict(config) | asdict(recipe) | {"labels": data}
+    saved = asdict(network.config) | asdict(its_recipe) | {"labels": state.data, "start": state.start}
+    asked = asdict(config) | asdict(recipe) | {"labels": data, "start": start}
     if changes := [f"{key} {saved[key]}, now {value}" for key, value in asked.items() if saved[key] != value]:
         raise InputError(
             f"{path} belongs to another run ({'; '.join(changes)}): repeat its settings, or train into another folder"

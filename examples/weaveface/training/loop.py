@@ -1,5 +1,6 @@
 """The training loop, in one process or in each of those that `torchrun` starts."""
 
+import hashlib
 import os
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -28,11 +29,11 @@ from weaveface.settings import BENCHMARK_THRESHOLD, Config, Execution, Recipe
 from weaveface.training.batches import Batch, batches, decode_all
 from weaveface.training.checkpoint import RunState, read_checkpoint, restore_moments, save_checkpoint
 from weaveface.training.dataset import Example, fingerprint
-from weaveface.training.loss import TERMS, detection_loss
-from weaveface.training.optimizer import build_optimizer, set_one_cycle
+from weaveface.training.loss import TERMS
+from weaveface.training.recipes import METHODS
 from weaveface.training.report import CURVES, HISTORY, describe, progress_bar, write_curves
 from weaveface.training.validation import Validation
-from weaveface.weights import is_finite, save
+from weaveface.weights import is_finite, load, save
 
 CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
 STEPS_PER_REPORT = 20
@@ -53,20 +54,25 @@ def _accelerator(config: Config, execution: Execution) -> Accelerator:
 
 
 class Trainer:
-    """Trains into `folder`, going on from the checkpoint there, if any. Only the first process uses the folder."""
+    """Trains into `folder`, going on from the checkpoint there, if any. Only the first process uses the folder.
+
+    `start` is an architecture, which begins with random weights, or a file of weights.
+    """
 
     def __init__(
         self,
         examples: Sequence[Example],
         folder: Path,
-        config: Config,
+        start: Config | Path,
         recipe: Recipe,
         execution: Execution,
         validation: Validation | None = None,
     ) -> None:
         self.examples, self.folder, self.validation = examples, folder, validation
         self.recipe, self.execution = recipe, execution
-        self.accelerator = accelerator = _accelerator(config, execution)
+        torch.manual_seed(recipe.seed)
+        self.network = WeaveFace(start, recipe.pretrained) if isinstance(start, Config) else load(start).train()
+        self.accelerator = accelerator = _accelerator(self.network.config, execution)
         if recipe.batch_size % accelerator.num_processes:
             raise InputError(
                 f"batch size {recipe.batch_size} cannot be split over {accelerator.num_processes} processes"
@@ -76,15 +82,20 @@ class Trainer:
         # A host-side group: the clock is shared without stalling a GPU, and it waits out a long validation.
         self.hosts: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=12)) if dist.is_initialized() else None
 
-        torch.manual_seed(recipe.seed)
-        self.network = WeaveFace(config, recipe.pretrained).to(accelerator.device)
+        self.network.to(accelerator.device)
         on_gpu = accelerator.device.type == "cuda"
         self.generator = (
             torch.cuda.default_generators[torch.cuda.current_device()] if on_gpu else torch.default_generator
         )
-        self.optimizer = build_optimizer(self.network, recipe)
+        self.method = METHODS[recipe.name](self.network, recipe)
+        self.optimizer = self.method.optimizer
         self.state = RunState(fingerprint(examples))
+        if isinstance(start, Config):
+            self.method.initialise()
+        else:
+            self.state.start = hashlib.sha256(start.read_bytes()).hexdigest()[:16]
         self.losses: list[Tensor] = []
+        self.cache: Tensor | None = None  # Runs on the same examples may hand theirs on.
 
     @property
     def epoch(self) -> float:
@@ -123,7 +134,7 @@ class Trainer:
         if self.accelerator.is_main_process:
             if (self.folder / CHECKPOINT).exists():
                 checkpoint = read_checkpoint(
-                    self.folder / CHECKPOINT, self.network.config, self.recipe, self.state.data
+                    self.folder / CHECKPOINT, self.network.config, self.recipe, self.state.data, self.state.start
                 )
             else:
                 for name in (WEIGHTS, HISTORY, CURVES):
@@ -141,7 +152,8 @@ class Trainer:
         accelerator, size = self.accelerator, self.recipe.batch_size
         rank, processes, device = accelerator.process_index, accelerator.num_processes, accelerator.device
         local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        cache = decode_all(self.examples, device, local_processes) if self.execution.cache else None
+        if self.execution.cache and self.cache is None:
+            self.cache = decode_all(self.examples, device, local_processes)
         workers = self.execution.workers
         if workers is None:
             cores = psutil.cpu_count() // local_processes
@@ -150,7 +162,7 @@ class Trainer:
             else:
                 workers = min(2 if self.execution.cache else 16, cores)
         places = (range(step * size + rank, (step + 1) * size, processes) for step in count(self.state.step))
-        return batches(self.examples, self.recipe, places, device, cache, workers)
+        return batches(self.examples, self.recipe, places, device, self.cache, workers)
 
     def _train(self) -> None:
         model, optimizer = self.accelerator.prepare(self.network, self.optimizer)
@@ -185,9 +197,9 @@ class Trainer:
         # For backbones with dropout: seeding each step leaves no generator state to save.
         seed = np.random.SeedSequence([self.recipe.seed, self.state.step, accelerator.process_index])
         self.generator.manual_seed(int(seed.generate_state(1)[0]))
-        set_one_cycle(optimizer, self.recipe.lr, self.progress)
+        self.method.schedule(self.progress)
         anchors = self.network.anchors(batch.images)
-        terms = detection_loss(model(batch.images), anchors, batch.faces, batch.owners, accelerator.reduce)
+        terms = self.method.loss(model(batch.images), anchors, batch.faces, batch.owners, accelerator.reduce)
         terms = terms * accelerator.num_processes  # Each holds a share of the batch's loss, and DDP averages them.
         accelerator.backward(terms.sum())
         optimizer.step()
@@ -207,11 +219,14 @@ class Trainer:
         self.state.losses.append({"epoch": self.epoch, **dict(zip(TERMS, means, strict=True))})
         self.losses.clear()
 
-    def _validate(self, validation: Validation) -> None:
+    def score(self, validation: Validation) -> dict[str, float]:
+        """The AP of the weights as they are."""
         network = WeaveFace(self.network.config)  # A copy, free of the mixed precision that wraps the original.
         network.load_state_dict(self.network.state_dict())
-        detector = Detector(network, BENCHMARK_THRESHOLD, device=self.accelerator.device)
-        self.state.validations.append({"epoch": self.epoch, **validation(detector)})
+        return validation(Detector(network, BENCHMARK_THRESHOLD, device=self.accelerator.device, close_ups=False))
+
+    def _validate(self, validation: Validation) -> None:
+        self.state.validations.append({"epoch": self.epoch, **self.score(validation)})
         self.console.print(f"AP at {describe(self.state.validations[-1])}")
 
     def _save(self) -> None:

@@ -16,6 +16,18 @@ BOX_WEIGHT = 2.0
 TERMS = ("class", "box", "landmarks")
 
 
+def strongest_claims(strengths: Tensor, places: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Scatters `[faces, n]` float32 strengths, none negative, to `places` along the first axis of `shape`.
+
+    Gives the highest strength at each place, and the face that it came from.
+    """
+    # One maximum finds both: positive floats order as their bits do, with the face below them.
+    faces = torch.arange(len(strengths), device=strengths.device)[:, None]
+    claims = strengths.view(torch.int32).long().bitwise_left_shift_(32).add_(faces).view(-1, *shape[1:])
+    best = claims.new_zeros(shape).scatter_reduce_(0, places.view_as(claims), claims, "amax")
+    return (best >> 32).int().view(torch.float32), best & 0xFFFFFFFF
+
+
 def match(boxes: Tensor, owners: Tensor, anchors: Tensor, images: int) -> Tensor:
     """`[images, anchors]`: the row of `boxes` that each anchor must predict, or -1 for background.
 
@@ -25,12 +37,8 @@ def match(boxes: Tensor, owners: Tensor, anchors: Tensor, images: int) -> Tensor
     best_iou, best_anchor = iou.max(1, keepdim=True)
     # Adding 1 makes a face's best anchor positive, and gives that face the first claim on it.
     iou.scatter_(1, best_anchor, best_iou + (best_iou >= BEST_ANCHOR_IOU))
-    # One maximum finds the best IoU and its face: positive floats order as their bits do, with the face below them.
-    claims = (
-        iou.view(torch.int32).long().bitwise_left_shift_(32).add_(torch.arange(len(iou), device=iou.device)[:, None])
-    )
-    best = claims.new_zeros(images, len(anchors)).scatter_reduce_(0, owners[:, None].expand_as(claims), claims, "amax")
-    return torch.where((best >> 32).int().view(torch.float32) >= POSITIVE_IOU, best & 0xFFFFFFFF, -1)
+    best, faces = strongest_claims(iou, owners[:, None].expand_as(iou), (images, len(anchors)))
+    return torch.where(best >= POSITIVE_IOU, faces, -1)
 
 
 def _smooth_l1(predicted: Tensor, target: Tensor, counted: Tensor) -> Tensor:

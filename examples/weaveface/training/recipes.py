@@ -1,0 +1,79 @@
+"""What each named recipe does to a network: its start, optimiser, schedule and loss."""
+
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from weaveface.model.network import WeaveFace
+from weaveface.settings import Recipe
+from weaveface.training.adaptive_loss import adaptive_loss
+from weaveface.training.initial import start_near_identity
+from weaveface.training.loss import detection_loss
+from weaveface.training.muon import Muon
+from weaveface.training.optimizer import build_optimizer, set_one_cycle
+
+WARM_UP, COOL_DOWN = 0.02, 0.8  # shares of the run
+NARROWEST_MATRIX = 8
+
+
+class Paper:
+    """AdamW on one cycle, with matching by the anchors' IoU and hard-negative mining."""
+
+    loss = staticmethod(detection_loss)
+
+    def __init__(self, network: WeaveFace, recipe: Recipe) -> None:
+        self.network, self.recipe = network, recipe
+        self.optimizer = self._build_optimizer()
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.network, self.recipe)
+
+    def initialise(self) -> None:
+        """Adjusts a new network's random weights."""
+
+    def schedule(self, progress: float) -> None:
+        set_one_cycle(self.optimizer, self.recipe.lr, progress)
+
+
+class Quick(Paper):
+    """Muon on a trapezoid, with matching by the predictions."""
+
+    loss = staticmethod(adaptive_loss)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        heads = set(self.network.heads.modules())
+        matrices = {
+            module.weight
+            for module in self.network.modules()
+            if isinstance(module, nn.Conv2d | nn.Linear)
+            and module not in heads
+            and min(module.weight.shape[:2]) >= NARROWEST_MATRIX
+        }
+        groups = [
+            {
+                "params": [each for each in self.network.parameters() if (each in matrices) == chosen],
+                "matrices": chosen,
+                "weight_decay": self.recipe.weight_decay * chosen,
+            }
+            for chosen in (True, False)
+        ]
+        return Muon(groups, self.recipe.lr)
+
+    def initialise(self) -> None:
+        start_near_identity(self.network)
+
+    def schedule(self, progress: float) -> None:
+        height = max(min(0.02 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN), 0)
+        for group in self.optimizer.param_groups:
+            group["lr"] = height * self.recipe.lr
+        # As the weights settle, the norms average more of these small batches.
+        for norm in self._norms:
+            norm.momentum = max(0.1 * height, 0.01)
+
+    @cached_property
+    def _norms(self) -> list[nn.BatchNorm2d]:
+        return [module for module in self.network.modules() if isinstance(module, nn.BatchNorm2d)]
+
+
+METHODS = {"paper": Paper, "quick": Quick}
