@@ -80,6 +80,8 @@ class Recipe:
             raise InputError(f"unknown recipe {self.name!r}: choose {' or '.join(RECIPE_DEFAULTS)}")
         if self.name == "quick" and self.size % 12:
             raise InputError(f"the quick recipe's size must be a multiple of 12, for its tiles, not {self.size}")
+        if self.name == "quick" and self.decay_scans:
+            raise InputError("the quick recipe decays only its matrices, so it cannot decay the scans")
         require_range("epochs", self.epochs, 1)
         require_range("batch size", self.batch_size, 1, 65536)
         require_range("size", self.size, 64, 4096)

@@ -12,7 +12,7 @@ from weaveface.model.anchors import SIDES, corners, decode_boxes, encode_landmar
 from weaveface.model.pixels import MEAN_BGR
 from weaveface.settings import Execution
 from weaveface.training.adaptive_loss import adaptive_loss, nearby_anchors
-from weaveface.training.batches import batches, decode_all
+from weaveface.training.batches import batches, decode_all, share_of_step
 from weaveface.training.dataset import Example, read_examples
 from weaveface.training.initial import start_near_identity
 from weaveface.training.loop import Trainer
@@ -101,6 +101,12 @@ def test_labels_stay_on_the_faces_of_every_grid(toy_labels):
             assert (tile[marks[:, 1], marks[:, 0]] > tile.max() - 30).all()
             whole += 1
     assert whole > 45
+
+
+def test_each_of_four_processes_sees_every_grid():
+    shares = [share_of_step(3, 16, rank, 4) for rank in range(4)]
+    assert [place for share in shares for place in share] == list(range(48, 64))
+    assert all({place % 4 for place in share} == {0, 1, 2, 3} for share in shares)
 
 
 def test_a_lone_large_face_is_drawn_beside_crowds(tmp_path):
@@ -193,3 +199,5 @@ def test_named_recipes():
         Recipe.named("slow")
     with pytest.raises(InputError, match="multiple of 12"):
         Recipe.named("quick", size=640)
+    with pytest.raises(InputError, match="cannot decay the scans"):
+        Recipe.named("quick", decay_scans=True)

@@ -46,12 +46,12 @@ def test_checkpoint_format_1(tmp_path):
 
 def test_a_quick_checkpoint_of_format_1(tmp_path):
     network, path, header = WeaveFace(), tmp_path / "checkpoint.safetensors", json.loads(RUN_V1)
-    header["recipe"] |= {"name": "quick", "size": 480}
+    header["recipe"] |= {"name": "quick", "size": 480, "decay_scans": False}
     header["run"] |= {"start": "def"}
     moments = {"step": torch.tensor(0.0), "exp_avg": torch.randn(32, 64, 1, 1)}
     tensors = {f"optimizer/shuffle.0.reduce.conv.weight/{kind}": value for kind, value in moments.items()}
     save_file(network.state_dict() | tensors, path, {"weaveface": json.dumps(json.loads(HEADER_V1) | header)})
-    recipe = Recipe(name="quick", size=480)
+    recipe = Recipe(name="quick", size=480, decay_scans=False)
     optimizer = Quick(network, recipe).optimizer
     restore_moments(optimizer, network, read_checkpoint(path, Config(), recipe, "abc", "def").moments)
     torch.testing.assert_close(optimizer.state[network.shuffle[0].reduce.conv.weight], moments)

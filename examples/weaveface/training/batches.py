@@ -134,6 +134,12 @@ def _render_grids(pixels: Tensor, windows: Tensor, colours: Tensor, grids: list[
     return images.permute(0, 3, 1, 2)
 
 
+def share_of_step(step: int, batch_size: int, rank: int, processes: int) -> range:
+    """One process's places in the stream. They are consecutive, so that its BatchNorms see every grid."""
+    share = batch_size // processes
+    return range(step * batch_size + rank * share, step * batch_size + (rank + 1) * share)
+
+
 def batches(
     examples: Sequence[Example],
     recipe: Recipe,

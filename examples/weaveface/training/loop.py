@@ -26,7 +26,7 @@ from weaveface.files import refuse_existing
 from weaveface.model.backbones import BACKBONES
 from weaveface.model.network import WeaveFace
 from weaveface.settings import BENCHMARK_THRESHOLD, Config, Execution, Recipe
-from weaveface.training.batches import Batch, batches, decode_all
+from weaveface.training.batches import Batch, batches, decode_all, share_of_step
 from weaveface.training.checkpoint import RunState, read_checkpoint, restore_moments, save_checkpoint
 from weaveface.training.dataset import Example, fingerprint
 from weaveface.training.loss import TERMS
@@ -161,7 +161,7 @@ class Trainer:
                 workers = 0 if self.execution.cache else max(1, cores // 4)
             else:
                 workers = min(2 if self.execution.cache else 16, cores)
-        places = (range(step * size + rank, (step + 1) * size, processes) for step in count(self.state.step))
+        places = (share_of_step(step, size, rank, processes) for step in count(self.state.step))
         return batches(self.examples, self.recipe, places, device, self.cache, workers)
 
     def _train(self) -> None:
