@@ -15,7 +15,7 @@ from weaveface.faces import Faces, suppress, vote, with_close_ups
 from weaveface.images import ImageSource, read_ahead, read_image
 from weaveface.model.network import Candidates, WeaveFace
 from weaveface.replay import Replayer
-from weaveface.settings import BENCHMARK_THRESHOLD, MAX_MEGAPIXELS, default_threshold, require_range
+from weaveface.settings import BENCHMARK_THRESHOLD, DEFAULT_THRESHOLD, MAX_MEGAPIXELS, require_range
 from weaveface.weights import load
 
 MAX_SIDE = 16384
@@ -53,7 +53,7 @@ class Detector:
     Args:
         weights: A file for `weaveface.load`, or a network, which is moved to `device` and put in eval mode.
             By default the included weights.
-        threshold: Faces must score over this. The default is the model card's for the included weights, else 0.5.
+        threshold: Faces must score over this.
         multi_scale: Run the paper's test: four sizes, each also mirrored, merged by voting.
         max_megapixels: A larger image is reduced to this before the network sees it, which bounds the memory.
         device: By default a CUDA GPU if there is one.
@@ -63,13 +63,12 @@ class Detector:
     def __init__(
         self,
         weights: str | os.PathLike[str] | WeaveFace | None = None,
-        threshold: float | None = None,
+        threshold: float = DEFAULT_THRESHOLD,
         multi_scale: bool = False,
         max_megapixels: float = MAX_MEGAPIXELS,
         device: str | torch.device | None = None,
         close_ups: bool = True,
     ) -> None:
-        threshold = default_threshold(weights) if threshold is None else threshold
         require_range("threshold", threshold, 0, 1)
         require_range("max megapixels", max_megapixels, 0.001)
         self.threshold, self.multi_scale, self.max_megapixels = threshold, multi_scale, max_megapixels

@@ -7,8 +7,7 @@ from typing import Any
 from weaveface.errors import InputError
 
 PAPER_SIZE = (640, 480)
-DEFAULT_THRESHOLD = 0.5
-INCLUDED_THRESHOLD = 0.35  # for the included weights: see the model card
+DEFAULT_THRESHOLD = 0.5  # The model card has the precision and recall behind it.
 BENCHMARK_THRESHOLD = 0.02
 MAX_MEGAPIXELS = 8.3  # A 4K frame, and more than the largest view of the multi-scale test.
 # Where each named recipe differs from the defaults of `Recipe`.
@@ -16,10 +15,6 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {"epochs": 40, "batch_size": 4, "size": 480, "lr": 6e-3, "weight_decay": 0.04, "decay_scans": False},
 }
-
-
-def default_threshold(weights: object) -> float:
-    return INCLUDED_THRESHOLD if weights is None else DEFAULT_THRESHOLD
 
 
 def require_range(name: str, value: float, low: float, high: float = math.inf) -> None:

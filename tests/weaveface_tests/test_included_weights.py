@@ -9,7 +9,7 @@ from torchvision.ops import box_iou
 import weaveface
 from weaveface.faces import Faces, suppress
 from weaveface.model.network import Candidates
-from weaveface.settings import INCLUDED_THRESHOLD
+from weaveface.settings import DEFAULT_THRESHOLD
 from weaveface_tests.helpers import relative_error, run
 
 PORTRAIT = matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
@@ -55,10 +55,6 @@ def test_a_blank_picture_has_no_faces(colour):
     assert len(weaveface.Detector()(Image.new("RGB", (640, 480), colour))) == 0
 
 
-def test_other_weights_keep_the_threshold_of_one_half():
-    assert (weaveface.Detector().threshold, weaveface.Detector(weaveface.load()).threshold) == (INCLUDED_THRESHOLD, 0.5)
-
-
 def test_the_export_finds_the_same_faces_with_standard_operators(three_sizes, tmp_path):
     assert run("export", tmp_path / "w.onnx").exit_code == 0
     assert "already exists" in run("export", tmp_path / "w.onnx").stderr
@@ -70,7 +66,7 @@ def test_the_export_finds_the_same_faces_with_standard_operators(three_sizes, tm
         return [torch.from_numpy(x) for x in session.run(["boxes", "scores", "landmarks"], {"image": rgb.numpy()})]
 
     (photo, boxes), detector = three_sizes, weaveface.Detector(device="cpu")
-    found = suppress(Faces(*exported(detector.prepare(photo).views[0][None]))[0], INCLUDED_THRESHOLD)
+    found = suppress(Faces(*exported(detector.prepare(photo).views[0][None]))[0], DEFAULT_THRESHOLD)
     torch.testing.assert_close(vars(found), vars(detector(photo)), rtol=1e-4, atol=1e-3)
     assert len(found) == 3
     assert box_iou(boxes, found.boxes).amax(1).min() > 0.6

@@ -20,7 +20,6 @@ from weaveface.settings import (
     BENCHMARK_THRESHOLD,
     DEFAULT_THRESHOLD,
     MAX_MEGAPIXELS,
-    default_threshold,
     require_range,
 )
 
@@ -32,13 +31,7 @@ def detect(
     draw: Annotated[Path | None, Option(metavar="DIR", help="Write each image with its faces drawn.")] = None,
     wider: Annotated[Path | None, Option(metavar="DIR", help="Write WIDER FACE's files, at threshold 0.02.")] = None,
     multi_scale: Annotated[bool, Option("--multi-scale", help="The paper's test: four sizes, also mirrored.")] = False,
-    threshold: Annotated[
-        float | None,
-        Option(
-            help="Faces must score over this.",
-            show_default=f"{default_threshold(None)}, or {DEFAULT_THRESHOLD} with --weights",
-        ),
-    ] = None,
+    threshold: Annotated[float, Option(help="Faces must score over this.")] = DEFAULT_THRESHOLD,
     close_ups: Annotated[bool, Option(help="Also search a reduced copy of a large image. Off with --wider.")] = True,
     max_megapixels: Annotated[float, Option(help="Larger images are reduced to this.")] = MAX_MEGAPIXELS,
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
@@ -47,7 +40,6 @@ def detect(
     from weaveface.detect import as_record, find_images, plan_wider_files, write_drawing, write_wider_file
     from weaveface.detector import Detector
 
-    threshold = default_threshold(weights) if threshold is None else threshold
     require_range("threshold", threshold, 0, 1)
     images, problems = find_images(paths)
     wider_files = plan_wider_files(list(images), wider) if wider else {}
