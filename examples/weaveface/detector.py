@@ -93,7 +93,7 @@ class Detector:
         image = read_image(source)
         largest = min(math.sqrt(1e6 * self.max_megapixels / math.prod(image.size)), MAX_SIDE / max(image.size))
         base = min(SHORT_SIDE / min(image.size), LONG_SIDE / max(image.size))
-        factors = [base * scale for scale in SCALES] if self.multi_scale else [1]
+        factors = [base * scale for scale in SCALES] if self.multi_scale else [1.0]
         if self.close_ups and not self.multi_scale and min(image.size) * min(1, largest) > LARGE_IMAGE:
             factors.append(REDUCED_SIDE / min(image.size))
         return Prepared(image, [_resized(image, min(factor, largest)) for factor in factors])

@@ -53,12 +53,13 @@ class Call:
         self.workspace = workspace(sum(sizes))
         matrices = list(map(Matrix, _addresses(self.workspace, sizes), of_part + of_batch))
         self.projected, self.gradients = projection.Projected(*matrices[:3]), matrices[3:]
-        *addresses, self._checkpoints = (
+        addresses = (
             _addresses(kept, [per_image * batch * count for count in widths])
             if kept.numel()
             else [x.data for x in matrices[3:]] + [0] * 4
         )
         self.kept = Kept(*map(Matrix, addresses, (2 * pitch, widths[1], pitch, pitch, wide)))
+        self._checkpoints: int = addresses[-1]
         self.first = 0  # image
         self._count()
 
@@ -77,7 +78,7 @@ class Call:
     def _part(self, first: int) -> "Call":
         node, part, tokens = self.node, copy(self), 2 * self.node.height * self.node.width
         part.node, part.first = node._replace(batch=min(self._images, node.batch - first)), first
-        part.kept = Kept(*map(part.rows_of, self.kept[:-1]), part.rows_of(self.kept.mixed, per_pixel=1))
+        part.kept = Kept(*map(part.rows_of, self.kept, (2, 2, 2, 2, 1)))
         part._checkpoints += 4 * checkpoint_floats(first, tokens, node.scans, node.scanned, node.states)
         part._count()
         return part
