@@ -94,9 +94,10 @@ def test_labels_stay_on_the_faces_of_every_grid(toy_labels):
         side = 480 // (owner % 4 + 1)
         corner = (points[:2].mean(0) // side * side).int()
         tile = batch.images[owner, 1, corner[1] :, corner[0] :][:side, :side] + MEAN_BGR[1]
-        ys, xs = (tile > tile.min() + 15).nonzero().T
-        bounds = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
-        assert (bounds - (points[:2] - corner).flatten()).abs().max() < 2.5
+        if (points[1] - points[0] < side - 1).any():  # A face that fills its tile has no edge to find.
+            ys, xs = (tile > tile.min() + 15).nonzero().T
+            bounds = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
+            assert (bounds - (points[:2] - corner).flatten()).abs().max() < 2.5
         if ((marks := (points[2:] - corner).long()) >= 0).all() and (marks < side).all():
             assert (tile[marks[:, 1], marks[:, 0]] > tile.max() - 30).all()
             whole += 1

@@ -17,12 +17,14 @@ from weave_fusion.ops.operators import library, register
 from weave_fusion.ops.scan import scan_flops
 from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights, checkpoint_floats, kept_widths
 
+# Raise it whenever the size of `kept` changes: Inductor's disk cache sees an operator's arguments, but not its code.
+_KEPT_LAYOUT = 2
 _WEIGHTS = len(NodeWeights._fields)
 _INPUTS = ", ".join(f"Tensor {name}" for name in ("own", "neighbour", *NodeWeights._fields))
 _OPTIONS = "str backend, float[] epsilons, bool pools"
 _RUNNING = ", ".join(f"Tensor? {name}" for name in Moments._fields)
 
-library.define(f"node({_INPUTS}, {_OPTIONS}, {_RUNNING}, bool keeps, ScalarType dtype) -> (Tensor, Tensor, Tensor)")
+library.define(f"node({_INPUTS}, {_OPTIONS}, {_RUNNING}, int keeps, ScalarType dtype) -> (Tensor, Tensor, Tensor)")
 library.define(
     f"node_backward({_INPUTS}, {_OPTIONS}, bool is_running, Tensor moments, Tensor kept, Tensor dout)"
     " -> (Tensor, Tensor, Tensor)"
@@ -35,7 +37,9 @@ def node(inputs: NodeInputs, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     tensors = (inputs.own, inputs.neighbour, *inputs.weights)
     keeps = inputs.running is None or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
     options = (backends.request.backend, list(inputs.epsilons), inputs.pools)
-    out, moments, _ = _node.default(*tensors, *options, *(inputs.running or [None] * 4), keeps, dtype)
+    out, moments, _ = _node.default(
+        *tensors, *options, *(inputs.running or [None] * 4), _KEPT_LAYOUT if keeps else 0, dtype
+    )
     return out, moments
 
 
