@@ -36,6 +36,15 @@ def random_batch(faces_per_image, anchors):
     return Predictions(*(torch.randn(*shape, n, requires_grad=True) for n in (4, 2, 10))), faces, owners
 
 
+def assert_same_loss_and_gradients(batched, plain, faces_per_image, anchors, device):
+    predictions, faces, owners = random_batch(faces_per_image, anchors)
+    moved = Predictions(*(each.to(device) for each in predictions))
+    actual = batched(moved, *(each.to(device) for each in (anchors, faces, owners))).cpu()
+    expected = plain(predictions, faces, owners)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), predictions) for loss in (actual, expected)))
+
+
 def dark_box(size, box):
     image = Image.new("RGB", size, "white")
     image.paste((60, 60, 60), box)

@@ -7,7 +7,7 @@ from weaveface import Predictions, WeaveFace
 from weaveface.model.anchors import corners, encode_boxes, encode_landmarks, make_anchors
 from weaveface.training.augment import render
 from weaveface.training.loss import detection_loss, match
-from weaveface_tests.helpers import DEVICES, SMALL, random_batch
+from weaveface_tests.helpers import DEVICES, SMALL, assert_same_loss_and_gradients, random_batch
 
 ANCHORS = make_anchors(96, 128, (8, 16, 32), torch.device("cpu"))
 
@@ -37,12 +37,7 @@ def loss_image_by_image(predictions, faces, owners):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("faces_per_image", [[2], [3, 0, 7], [150, 2]])
 def test_batched_loss_and_gradients_equal_a_loop_over_images(faces_per_image, device):
-    predictions, faces, owners = random_batch(faces_per_image, ANCHORS)
-    moved = Predictions(*(each.to(device) for each in predictions))
-    actual = detection_loss(moved, *(each.to(device) for each in (ANCHORS, faces, owners))).cpu()
-    expected = loss_image_by_image(predictions, faces, owners)
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), predictions) for loss in (actual, expected)))
+    assert_same_loss_and_gradients(detection_loss, loss_image_by_image, faces_per_image, ANCHORS, device)
 
 
 def test_the_losses_of_processes_add_up_to_the_whole_batchs():

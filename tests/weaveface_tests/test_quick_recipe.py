@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torchvision.ops import box_iou, distance_box_iou_loss
 
-from weaveface import Config, InputError, Predictions, Recipe, WeaveFace
+from weaveface import Config, InputError, Recipe, WeaveFace
 from weaveface.model.anchors import SIDES, corners, decode_boxes, encode_landmarks, make_anchors
 from weaveface.model.pixels import MEAN_BGR
 from weaveface.settings import Execution
@@ -19,7 +19,7 @@ from weaveface.training.loop import Trainer
 from weaveface.training.mosaic import FacePicker
 from weaveface.training.muon import Muon, orthogonalise
 from weaveface.training.validation import Validation
-from weaveface_tests.helpers import DEVICES, SMALL, random_batch
+from weaveface_tests.helpers import DEVICES, SMALL, assert_same_loss_and_gradients, random_batch
 
 CPU = torch.device("cpu")
 ANCHORS = make_anchors(96, 128, (8, 16, 32), CPU)
@@ -59,12 +59,7 @@ def loss_face_by_face(predictions, faces, owners):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("faces_per_image", [[5], [3, 0, 7], [40, 2]])
 def test_batched_loss_and_gradients_equal_a_loop_over_faces(faces_per_image, device):
-    predictions, faces, owners = random_batch(faces_per_image, ANCHORS)
-    moved = Predictions(*(each.to(device) for each in predictions))
-    actual = adaptive_loss(moved, *(each.to(device) for each in (ANCHORS, faces, owners))).cpu()
-    expected = loss_face_by_face(predictions, faces, owners)
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), predictions) for loss in (actual, expected)))
+    assert_same_loss_and_gradients(adaptive_loss, loss_face_by_face, faces_per_image, ANCHORS, device)
 
 
 @pytest.mark.parametrize("size", [(480, 480), (333, 1021)])

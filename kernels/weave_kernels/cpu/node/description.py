@@ -51,6 +51,12 @@ class Partials(NamedTuple):
 
 
 @inline
+def own_row(partials: Partials, worker: int) -> int:
+    """Where a worker's terms start, in floats."""
+    return (partials.first + worker) * partials.stride
+
+
+@inline
 def tile_of_pixels(node: Node, tile: int) -> tuple[int, int]:
     """The first pixel, counted through the batch, and how many there are."""
     return tile * PIXELS, min(PIXELS, node.batch * node.height * node.width - tile * PIXELS)

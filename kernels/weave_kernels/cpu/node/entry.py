@@ -19,7 +19,7 @@ from weave_kernels.cpu.matrices import (
     transposed,
     unpad,
 )
-from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm, tile_of_pixels
+from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm, own_row, tile_of_pixels
 from weave_kernels.cpu.node.resize import read_resized
 from weave_kernels.cpu.norms import (
     LayerNorm,
@@ -127,7 +127,7 @@ def enter_back(
         share.arena,
         node.scanned,
         node.channels,
-        (partials.first + share.worker) * partials.stride,
+        own_row(partials, share.worker),
         partials.of,
     )
     inputs, norms = _inputs(arena, node), (entry_norm(arena, node, 0), entry_norm(arena, node, 1))

@@ -29,6 +29,7 @@ from weave_kernels.cpu.node.description import (
     Partials,
     entry_norm,
     exit_norm,
+    own_row,
     tile_of_pixels,
 )
 from weave_kernels.cpu.norms import (
@@ -143,7 +144,7 @@ def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matri
     arena, channels, mine, of = (
         share.arena,
         node.channels,
-        (partials.first + share.worker) * partials.stride,
+        own_row(partials, share.worker),
         partials.of,
     )
     norm, joined, d = exit_norm(arena, node), blank(arena, TOKENS, channels), blank(arena, PIXELS, channels)
@@ -174,7 +175,7 @@ def gate_back(
     share: Share, node: Node, kept: Kept, djoined: Matrix, dy: Matrix, dentered: Matrix, partials: Partials
 ) -> None:
     """The gradient of the summed scans, and that of the gate, into the second half of `dentered`."""
-    arena, scanned, mine, of = share.arena, node.scanned, (partials.first + share.worker) * partials.stride, partials.of
+    arena, scanned, mine, of = share.arena, node.scanned, own_row(partials, share.worker), partials.of
     gate, norm, dprojected = _gate(arena, node), exit_norm(arena, node), blank(arena, TOKENS, scanned)
     gather_sums(norm, of.out_bn_gain, of.out_bn_shift, partials.rows, partials.stride)
     out_proj, dout_proj = padded(arena, node.weights.out_proj, scanned, scanned), blank(arena, scanned, scanned)

@@ -24,7 +24,7 @@ from weave_kernels.cpu.matrices import (
     transposed,
     unpad,
 )
-from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm
+from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm, own_row
 from weave_kernels.cpu.norms import BatchNorm, add_rescale_sums, rescale, store_sums
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, splat, subroutine
@@ -145,7 +145,7 @@ def project_back(
 ) -> None:  # fmt: skip
     """From the scan's gradients, which are per direction, to `dconv`, that of the conv's output."""
     arena, weights, scanned, rank, states = share.arena, node.weights, node.scanned, node.rank, node.states
-    per_scan, mine, of = rank + 2 * states, (partials.first + share.worker) * partials.stride, partials.of
+    per_scan, mine, of = rank + 2 * states, own_row(partials, share.worker), partials.of
     norm, window, conv = entry_norm(arena, node, 0), blank(arena, 3 * _SPAN, scanned), blank(arena, TOKENS, scanned)
     taps, bias = transposed(arena, weights.conv, scanned, 9), padded(arena, weights.conv_bias, 1, scanned)
     token_proj, dt_proj = (
@@ -190,7 +190,7 @@ def project_back(
 @kernel
 def convolve_back(share: Share, node: Node, kept: Kept, dconv: Matrix, dentered: Matrix, partials: Partials) -> None:
     """The gradient of the conv's input, into the first half of `dentered`."""
-    arena, scanned, mine = share.arena, node.scanned, (partials.first + share.worker) * partials.stride
+    arena, scanned, mine = share.arena, node.scanned, own_row(partials, share.worker)
     norm, window, nothing = entry_norm(arena, node, 0), blank(arena, 3 * _SPAN, scanned), blank(arena, 1, scanned)
     mirrored = Matrix(below(transposed(arena, node.weights.conv, scanned, 9), 8).data, -node.pitch)
     for item in range(share.first, share.stop):
