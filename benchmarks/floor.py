@@ -1,7 +1,7 @@
 """Each CPU kernel of WeaveFace against the time that its multiplications alone would take."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from statistics import median
 from typing import Any
@@ -17,7 +17,7 @@ from weave_kernels.cpu.launch import Kernel, Share, kernel
 from weave_kernels.cpu.memory import empty
 from weave_kernels.cpu.simd import QUAD, Pointer, load, load_quad
 from weaveface import WeaveFace
-from weaveface.kernels import GROUP_WIDTH, POINTS
+from weaveface.kernels import GATE_SIZE, GROUP_WIDTH, POINTS
 from weaveface.model.deformable import DCNv3
 
 ROUNDS = 200_000
@@ -26,9 +26,9 @@ EXP2, SILU, SOFTPLUS, GELU, NORM = 6, 7, 16, 13, 4
 SILU_SLOPE, GELU_SLOPE, NORM_BACK, BATCH_NORM_BACK = 9, 23, 7, 3
 TITLES = {
     "forward": "scan",
-    "_backward": "scan_back",
-    "_sample": "DCNv3's sample",
-    "_sample_back": "DCNv3's sample_back",
+    "backward": "scan_back",
+    **{name: f"DCNv3's {name}" for name in ("prepare", "deform", "deform_back", "prepare_back")},
+    **{name: f"CBAM's {name}" for name in ("pool", "summarise", "attend")},
 }
 REST = "PyTorch's layers, and Python"
 
@@ -58,26 +58,41 @@ def multiplications_per_token(channels: int, scanned: int, scans: int, states: i
         "finish": scanned * (gate + scanned) + channels**2 + channels * GELU // 2,
         "mix_back": 2 * scanned + 2 * channels**2 + channels * (GELU_SLOPE + 1) // 2,
         "gate_back": scanned * (gate + BATCH_NORM_BACK + 2 * scanned + SILU_SLOPE + 4 + NORM_BACK),
-        "_backward": scans * scanned * (SOFTPLUS + SILU + 7 + states * (EXP2 + 12)),
-        "project_back": scanned * (2 * per_token + 1 + 18 + SILU_SLOPE + 1),
-        "convolve_back": scanned * (9 + 1),
+        "backward": scans * scanned * (SOFTPLUS + SILU + 7 + states * (EXP2 + 12)),
+        "project_back": scanned * (2 * per_token + SILU_SLOPE + 1),
+        "convolve_back": scanned * (18 + 2),
         "enter_back": channels * (SILU + NORM + NORM_BACK + SILU_SLOPE + 4)
         + scanned * (2 * BATCH_NORM_BACK + 4 * scanned),
         "resize_back": channels * 4 // 2,
     }
 
 
+def multiplications_per_pixel(layer: DCNv3) -> dict[str, int]:
+    channels, out = layer.output_proj.in_features, getattr(layer.narrow, "out_features", layer.output_proj.out_features)
+    points, products = POINTS * layer.groups, channels * (3 * POINTS * layer.groups + out)
+    deform = channels * (NORM + GELU) + products + points * (EXP2 + 10 + 4 * GROUP_WIDTH)
+    back = channels * (NORM_BACK + GELU_SLOPE + 1) + 2 * products + points * (10 + 8 * GROUP_WIDTH)
+    prepare = channels * (9 + channels)
+    return {
+        "prepare": prepare,
+        "deform": deform,
+        "deform_back": deform - channels * out + back,
+        "prepare_back": 2 * prepare,
+    }
+
+
 def multiplications(network: WeaveFace, batch: int, size: tuple[int, int]) -> dict[str, int]:
     fine, middle, coarse = (batch * x[0, 0].numel() for x in pyramid(1, size, "cpu"))
-    tokens = 2 * len(network.neck.layers) * (fine + 2 * middle + coarse)
+    tokens, pixels = 2 * len(network.neck.layers) * (fine + 2 * middle + coarse), fine + middle + coarse
+    per_pixel: Counter[str] = Counter()
+    for layer in network.ccpm[0].modules():
+        if isinstance(layer, DCNv3):
+            per_pixel.update(multiplications_per_pixel(layer))
+    gated = network.backbone.channels[0] + network.config.width
+    # Pooling only adds and compares; each of those counts as one.
+    per_pixel.update(pool=2 * gated, summarise=3 * gated, attend=2 * gated + 2 * (2 * GATE_SIZE**2 + SILU))
     counts = {name: count * tokens for name, count in multiplications_per_token(64, 32, 2, 16, 2).items()}
-    groups = sum(module.groups for module in network.ccpm[0].modules() if isinstance(module, DCNv3))
-    points = POINTS * groups * (fine + middle + coarse)
-    softmax = EXP2 + 2
-    return counts | {
-        "_sample": points * (softmax + 4 * GROUP_WIDTH),
-        "_sample_back": points * (softmax + 12 * GROUP_WIDTH),
-    }
+    return counts | {name: count * pixels for name, count in per_pixel.items()}
 
 
 def seconds_per_kernel(work: Work, calls: int) -> dict[str, float]:
@@ -115,7 +130,8 @@ def main() -> None:
     report("speed.md", "floor", "cpu", rows(seconds, multiplications(network, 1, VGA), rate))
     seconds = seconds_per_kernel(training_step(network.train(), images(batch, TRAINING_SIZE, "cpu")), 20)
     counts = multiplications(network, batch, TRAINING_SIZE)
-    counts["project"] *= 2  # The backward pass repeats it.
+    for repeated_by_the_backward_pass in ("project", "prepare"):
+        counts[repeated_by_the_backward_pass] *= 2
     report("speed.md", "floor-training", "cpu", rows(seconds, counts, rate))
 
 

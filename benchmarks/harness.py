@@ -62,9 +62,9 @@ def peak_megabytes(work: Work, device: str) -> float:
         before = torch.cuda.memory_allocated()
         work()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
-    # Otherwise the workspace that our kernels keep between calls would go uncounted.
+    # Otherwise the memory that our kernels keep between calls would go uncounted.
     with (
-        patch("weave_kernels.cpu.memory.MOST_RETAINED", 0),
+        patch.multiple("weave_kernels.cpu.memory", MOST_RETAINED=0, MOST_RECYCLED=0),
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
     ):
         work()

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def needs(package):
@@ -52,6 +53,23 @@ def layer_by_layer(module):
         if isinstance(layer, nn.LayerNorm):
             layer.register_forward_hook(lambda *_: None)
     return module
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the calls of one library's operators."""
+
+    def __init__(self, namespace="weave_fusion"):
+        super().__init__()
+        self.namespace, self.calls = namespace, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == self.namespace:
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+    @property
+    def names(self):
+        return [operator.name() for operator, _ in self.calls]
 
 
 def pyramid(channels, height, width, batch=2, **options):

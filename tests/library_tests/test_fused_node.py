@@ -8,29 +8,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrize, prune
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import KERNELS, NATIVE, assert_near, device_of, is_interpreted, layer_by_layer, perturbed, pyramid
+from helpers import (
+    KERNELS,
+    NATIVE,
+    Recorder,
+    assert_near,
+    device_of,
+    is_interpreted,
+    layer_by_layer,
+    perturbed,
+    pyramid,
+)
 from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "weave_fusion":
-            self.calls.append((operator, args))
-        return operator(*args, **kwargs or {})
-
-
 def operators(module, *maps):
     with Recorder() as recorder:
         module(*maps)
-    return [operator.name() for operator, _ in recorder.calls]
+    return recorder.names
 
 
 def results(module, maps, dout):
@@ -103,10 +101,16 @@ def test_splits_of_the_work(backend, channels, own, neighbour, resize):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("scans", [1, 4])
 def test_a_cpu_batch_taken_a_few_images_at_a_time(training, scans, monkeypatch):
-    monkeypatch.setattr("weave_kernels.cpu.node.call.CACHED_FLOATS", 0)
+    monkeypatch.setattr("weave_kernels.cpu.node.layout.CACHED_FLOATS", 0)
     node = perturbed(FusionNode(40, scans=scans, d_state=5)).train(training)
     batch = 2 * torch.get_num_threads() + 1
     compare("cpu", node, [torch.randn(batch, 40, *size) for size in ((5, 7), (3, 4))])
+
+
+@pytest.mark.parametrize("resize", ["up", "down"])
+def test_a_cpu_scan_split_into_parts_of_its_channels(resize):
+    node = perturbed(FusionNode(72, divisor=1, d_state=5, resize=resize))
+    compare("cpu", node, [torch.randn(1, 72, *size) for size in ((3, 4), (6, 7))])
 
 
 def test_the_threads_may_change_between_the_passes():

@@ -1,4 +1,4 @@
-"""DCNv3's kernels against its definition in float64, and the replay of CUDA graphs."""
+"""DCNv3's sampling on Triton against its definition in float64, and the replay of CUDA graphs."""
 
 import json
 import subprocess
@@ -7,13 +7,14 @@ import sys
 import pytest
 import torch
 
-from helpers import KERNELS, assert_near, device_of, needs, perturbed
+from helpers import Recorder, assert_near, device_of, needs, perturbed
 from weave_fusion import use_backend
 from weaveface import replay
-from weaveface.kernels import sample
+from weaveface.kernels.operators import sample
 from weaveface.model.deformable import DCNv3, deformable_sample
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
+DEVICE = device_of("triton")
 
 
 def make(shape, reach=2.0):
@@ -26,53 +27,53 @@ def output_and_gradients(run, tensors, dout):
     return out, *torch.autograd.grad(out, tensors, dout)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@needs("triton")
 @pytest.mark.parametrize("shape", [(2, 5, 7, 2), (1, 1, 1, 1), (1, 2, 19, 4)])
 @pytest.mark.parametrize("reach", [0.3, 3.0, 1e12])
-def test_output_and_gradients(backend, shape, reach):
+def test_output_and_gradients(shape, reach):
     tensors, dout = make(shape, reach), torch.randn(*shape, 16)
-    with use_backend(backend):
-        actual = output_and_gradients(sample, tensors, dout.to(device_of(backend)))
+    actual = output_and_gradients(sample, tensors, dout.to(DEVICE))
     expected = output_and_gradients(lambda v, o, w: deformable_sample(v, o, w.softmax(-1)), tensors, dout.double())
     for ours, exact in zip(actual, expected, strict=True):
         assert_near(ours, exact)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
-def test_whole_pixel_offsets_take_the_slope_to_the_right(backend):
+@needs("triton")
+def test_whole_pixel_offsets_take_the_slope_to_the_right():
     """Where every DCNv3 starts. The sizes are powers of two, so that the definition's grid does not round."""
     tensors, dout = make((1, 4, 8, 1), reach=0.0), torch.randn(1, 4, 8, 1, 16)
-    with use_backend(backend):
-        actual = output_and_gradients(sample, tensors, dout.to(device_of(backend)))
+    actual = output_and_gradients(sample, tensors, dout.to(DEVICE))
     expected = output_and_gradients(lambda v, o, w: deformable_sample(v, o, w.softmax(-1)), tensors, dout.double())
     assert_near(actual[2], expected[2])
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@needs("triton")
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_broken_offset_spoils_its_own_pixel_only(backend, bad):
-    tensors = [x.to(device_of(backend)) for x in make((1, 3, 3, 1))]
+def test_a_broken_offset_spoils_its_own_pixel_only(bad):
+    tensors = [x.to(DEVICE) for x in make((1, 3, 3, 1))]
     tensors[1][0, 1, 2, 0, 4, 0] = bad
-    with use_backend(backend):
-        assert sample(*tensors).isnan().all(-1).flatten().nonzero().tolist() == [[5]]
+    assert sample(*tensors).isnan().all(-1).flatten().nonzero().tolist() == [[5]]
 
 
+@needs("triton")
 def test_opcheck():
-    tensors = [x.requires_grad_() for x in make((2, 3, 4, 2))]
-    assert set(torch.library.opcheck(torch.ops.weaveface.sample, ("cpu", *tensors)).values()) == {"SUCCESS"}
+    tensors = [x.to(DEVICE).requires_grad_() for x in make((2, 3, 4, 2))]
+    assert set(torch.library.opcheck(torch.ops.weaveface.sample, tensors).values()) == {"SUCCESS"}
 
 
+@needs("triton")
 def test_shapes_that_do_not_fit_never_reach_the_kernels():
     values, offsets, logits = make((1, 3, 4, 2))
     with pytest.raises(ValueError, match=r"\[1, 2, 4, 2, 9\]"):
         sample(values, offsets, logits[:, 1:])
 
 
+@needs("triton")
 def test_the_layer_takes_the_kernels_by_itself():
-    layer, x = perturbed(DCNv3(32, 16)), torch.randn(2, 5, 6, 32)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+    layer, x = perturbed(DCNv3(32, 16)).to(DEVICE), torch.randn(2, 5, 6, 32, device=DEVICE)
+    with use_backend("triton"), Recorder("weaveface") as recorder:
         fast = layer(x)
-    assert "weaveface::sample" in {event.name for event in trace.events()}
+    assert recorder.names == ["weaveface::sample"]
     with use_backend("reference"):
         assert_near(fast, layer(x))
 

@@ -1,11 +1,15 @@
 """DCNv3 (Wang et al., CVPR 2023)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from weaveface.kernels import GROUP_WIDTH, POINTS, has_kernels, sample
+from weave_kernels.layers import is_plain, is_plain_conv, is_plain_linear
+from weaveface.kernels import GROUP_WIDTH, POINTS, DeformableWeights
+from weaveface.kernels.operators import deform, kernels_for, sample
 
 
 def deformable_sample(values: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
@@ -57,13 +61,34 @@ class DCNv3(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
+        kernels = kernels_for(x)
+        if kernels == "cpu" and (weights := self._plain_weights()):
+            return deform(x, weights, self.query_norm.eps)
         query = F.gelu(self.query_norm(self.query_conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)))
         values = self.input_proj(x).unflatten(-1, (self.groups, GROUP_WIDTH))
         offsets = self.offset(query).unflatten(-1, (self.groups, POINTS, 2))
         logits = self.mask(query).unflatten(-1, (self.groups, POINTS))
         sampled = (
             sample(values, offsets, logits)
-            if has_kernels(x)
+            if kernels == "triton"
             else deformable_sample(values, offsets, logits.softmax(-1))
         )
         return self.narrow(self.output_proj(sampled.flatten(-2)))
+
+    def _plain_weights(self) -> DeformableWeights | None:
+        """None where only the layers will do."""
+        first, offset, mask, last = linears = (self.input_proj, self.offset, self.mask, self.output_proj)
+        conv, norm = self.query_conv, self.query_norm
+        narrow: Any = self.narrow
+        narrows = is_plain_linear(narrow, has_bias=False) and narrow.out_features % GROUP_WIDTH == 0
+        if not (
+            all(is_plain_linear(layer) for layer in linears)
+            and is_plain_conv(conv, 3, has_bias=True, is_depthwise=True)
+            and is_plain(norm, nn.LayerNorm)
+            and norm.bias is not None
+            and (narrows or is_plain(narrow, nn.Identity))
+        ):
+            return None
+        output = (narrow.weight @ last.weight, narrow.weight @ last.bias) if narrows else (last.weight, last.bias)
+        inner = [x for layer in (first, conv, norm, offset, mask) for x in (layer.weight, layer.bias)]
+        return DeformableWeights._make([*inner, *output])

@@ -36,10 +36,9 @@ _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_
 
 def _fingerprint(body: Callable[..., None]) -> str:
     """Numba's cache would notice an edit only to this file, not to the functions that a kernel calls."""
-    sources = sorted({*Path(__file__).parents[1].rglob("*.py"), Path(body.__code__.co_filename)})
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources if path.parent.name != "triton")).hexdigest()[
-        :12
-    ]
+    sources = sorted({*Path(__file__).parents[1].rglob("*.py"), *Path(body.__code__.co_filename).parent.glob("*.py")})
+    code = b"".join(path.read_bytes() for path in sources if path.parent.name != "triton")
+    return hashlib.sha256(code).hexdigest()[:12]
 
 
 def _numba_type(annotation: Any) -> Any:

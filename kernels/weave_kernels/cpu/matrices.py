@@ -16,7 +16,7 @@ from weave_kernels.cpu.simd import (
     prefetch,
     subroutine,
 )
-from weave_kernels.cpu.tiles import copy, transpose
+from weave_kernels.cpu.tiles import add_some, copy, load_some, transpose
 
 
 class Matrix(NamedTuple):
@@ -67,6 +67,15 @@ def copy_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
     """Needs no padding on either side."""
     for row in range(rows):
         copy(target.data + row * target.pitch, source.data + row * source.pitch, columns)
+
+
+@subroutine
+def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
+    """Needs no padding either."""
+    for row in range(rows):
+        for column in range(0, columns, LANES):
+            value = load_some(source.data, row * source.pitch + column, columns - column)
+            add_some(target.data, row * target.pitch + column, columns - column, value)
 
 
 @subroutine
@@ -144,6 +153,17 @@ def _product(
 def multiply(out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int) -> None:
     """out = start + a b, for all of b's columns. `a` needs no padding; a `start` of pitch 0 is one row for all."""
     _product(out, start, a, 1, b, rows, depth, b.pitch)
+
+
+@inline
+def multiply_and_fetch(
+    out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, upcoming: tuple[Matrix, ...], first: int
+) -> None:
+    """Also asks for as many rows of `upcoming`, from `first`, a few at a time: most of a long burst is dropped."""
+    for row in range(0, rows, 6):
+        for x in upcoming:
+            fetch(x, first + row, 6)
+        multiply(below(out, row), below(start, row), below(a, row), b, min(6, rows - row), depth)
 
 
 @inline

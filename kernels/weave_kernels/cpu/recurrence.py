@@ -68,7 +68,7 @@ def sweep_back(
 
     `d.dt` holds only what flows through the decay. The caller adds what flows through `d.drive`.
     """
-    decays, decayed = scratch, scratch + TILE * QUAD
+    decays, earlier = scratch, scratch + TILE * QUAD
     dB_lanes, dC_lanes, sums = scratch + 2 * TILE * QUAD, scratch + 3 * TILE * QUAD, scratch + 4 * TILE * QUAD
     clear(d.dt, count * tile.channels)
     clear(d.drive, count * tile.channels)
@@ -79,28 +79,22 @@ def sweep_back(
             for t in range(count):
                 here, row = t * tile.channels + channel, t * tile.states + n
                 decay = exp2(load(tile.dt, here) * rate)
-                h *= decay
-                decays[t * QUAD], decayed[t * QUAD] = decay, h
-                h += load(tile.drive, here) * spread(tile.B, row)
+                decays[t * QUAD], earlier[t * QUAD] = decay, h
+                h = decay * h + load(tile.drive, here) * spread(tile.B, row)
             A, g, dA_tile = rate * LN_2, load_quad(dstate, slot), splat_quad(0.0)
             for t in range(count - 1, -1, -1):
                 here, row = t * tile.channels + channel, t * tile.states + n
-                dout, drive, B, kept = (
-                    load(dy, here),
-                    load(tile.drive, here),
-                    spread(tile.B, row),
-                    load_quad(decayed, t * QUAD),
-                )
+                dout = load(dy, here)
                 g += spread(tile.C, row) * dout
-                dB, dC = g * drive, (kept + drive * B) * dout
+                dB, dC = g * load(tile.drive, here), h * dout
                 if channel:
                     dB, dC = dB + load_quad(dB_lanes, t * QUAD), dC + load_quad(dC_lanes, t * QUAD)
                 dB_lanes[t * QUAD], dC_lanes[t * QUAD] = dB, dC
-                d.drive[here] = add_products(load(d.drive, here), g, B)
-                dlog_decay = g * kept
+                d.drive[here] = add_products(load(d.drive, here), g, spread(tile.B, row))
+                g, h = g * load_quad(decays, t * QUAD), load_quad(earlier, t * QUAD)
+                dlog_decay = g * h
                 d.dt[here] = add_products(load(d.dt, here), dlog_decay, A)
                 dA_tile += dlog_decay * load(tile.dt, here)
-                g *= load_quad(decays, t * QUAD)
             dstate[slot], dA[slot] = g, load_quad(dA, slot) + dA_tile
         for lanes, target in ((dB_lanes, d.B), (dC_lanes, d.C)):
             for first in range(0, 4 * count, LANES):

@@ -13,6 +13,7 @@ from torch import Tensor
 from weave_kernels.constants import LOG2_E
 from weave_kernels.cpu.functions import sigmoid, softplus
 from weave_kernels.cpu.launch import Share, ceil_div, kernel, round_up
+from weave_kernels.cpu.matrices import Matrix, fetch
 from weave_kernels.cpu.memory import empty, prefer_huge_pages
 from weave_kernels.cpu.recurrence import SWEEP_SCRATCH, TILE, Tile, sweep, sweep_back
 from weave_kernels.cpu.runtime import release, zeros
@@ -133,6 +134,11 @@ def _checkpoint(scan: Scan, work: Work, start: int) -> Pointer:
     return scan.checkpoints + (tile * round_up(scan.channels, LANES) + work.channel) * work.tile.states
 
 
+@inline
+def _fetch_checkpoint(scan: Scan, work: Work, start: int) -> None:
+    fetch(Matrix(_checkpoint(scan, work, start), work.tile.states), 0, work.tile.channels)
+
+
 @kernel
 def forward(share: Share, scan: Scan, y: Strided, last: Pointer, has_output: bool) -> None:
     for item in range(share.first, share.stop):
@@ -143,6 +149,8 @@ def forward(share: Share, scan: Scan, y: Strided, last: Pointer, has_output: boo
                 copy(_checkpoint(scan, work, start), work.state, work.tile.channels * work.tile.states)
             run = _stage(scan, work, start, TILE, has_output)
             sweep(work.tile, run.count, work.rates, work.state, work.y, has_output)
+            if scan.has_checkpoints:
+                _fetch_checkpoint(scan, work, start + TILE)
             if has_output:
                 write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
         _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
@@ -150,12 +158,13 @@ def forward(share: Share, scan: Scan, y: Strided, last: Pointer, has_output: boo
 
 
 class Gradients(NamedTuple):
-    """B and C have a batch entry for each part of the channels; A, skip and bias have one for each image."""
+    """Each part of the channels has its own terms of B and C; each image has its own of A, skip and bias."""
 
     u: Strided
     delta: Strided
     B: Strided
     C: Strided
+    part_stride: int
     A: Pointer
     skip: Pointer
     bias: Pointer
@@ -172,6 +181,7 @@ def _differentiate(scan: Scan, item: int, arena: Pointer, dy: Strided, dlast: Po
         run = _stage(scan, work, start, -TILE, True)
         read_tile(d.y, pitch, _part_of(dy, work), run, work.channels)
         sweep_back(tile, run.count, work.rates, _checkpoint(scan, work, start), d.y, d.state, d.rates, d.tile, scratch)
+        _fetch_checkpoint(scan, work, start - TILE)
         for channel in range(0, pitch, LANES):
             skip_sum, bias_sum = splat(0.0), splat(0.0)
             for here in range(channel, run.count * pitch, pitch):
@@ -184,16 +194,16 @@ def _differentiate(scan: Scan, item: int, arena: Pointer, dy: Strided, dlast: Po
             d.skip[channel], d.bias[channel] = load(d.skip, channel) + skip_sum, load(d.bias, channel) + bias_sum
         for source, x in ((d.u, out.u), (d.delta, out.delta)):
             write_tile(source, pitch, _part_of(x, work), run, work.channels)
-        entry = work.batch * ceil_div(scan.channels, scan.part) + work.channel // scan.part
         for source, x in ((d.tile.B, out.B), (d.tile.C, out.C)):
-            write_tile(source, tile.states, select(x, entry, work.group, 0), run, scan.states)
+            terms = Strided(x.data + work.channel // scan.part * out.part_stride, x.batch, x.token, x.group, x.channel)
+            write_tile(source, tile.states, select(terms, work.batch, work.group, 0), run, scan.states)
     _write_states(out.A + work.row * scan.states, d.rates, work.channels, scan.states)
     copy(out.skip + work.row, d.skip, work.channels)
     copy(out.bias + work.row, d.bias, work.channels)
 
 
 @kernel
-def _backward(share: Share, scan: Scan, dy: Strided, dlast: Pointer, out: Gradients) -> None:
+def backward(share: Share, scan: Scan, dy: Strided, dlast: Pointer, out: Gradients) -> None:
     for item in range(share.first, share.stop):
         _differentiate(scan, item, share.arena, dy, dlast, out)
         release(share.arena)
@@ -220,7 +230,7 @@ def _describe(inputs: ScanInputs, has_checkpoints: bool) -> tuple[Scan, int]:
     part, parts = split_channels(batch * groups, channels)
     u, delta, B, C = (_strided(x, inputs.directions) for x in (inputs.u, inputs.delta, inputs.B, inputs.C))
     A, skip, bias = (x.float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
-    checkpoints = empty(checkpoint_floats(batch, height * width, *A.shape) * has_checkpoints)
+    checkpoints = empty(checkpoint_floats(batch, height * width, *A.shape)) if has_checkpoints else 0
     sizes = (height, width, groups, channels, A.shape[2], part, checkpoints, has_checkpoints)
     return Scan(u, delta, B, C, A, skip, bias, inputs.softplus, inputs.directions, *sizes), batch * groups * parts
 
@@ -234,23 +244,14 @@ def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
 def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
     scan, items = _describe(inputs, True)
     forward(items, scan, scan.delta, empty(*dlast.shape), False)
-    du, ddelta, *rest = gradients
     prefer_huge_pages(*gradients)
-    backward(scan, items, dlast.contiguous(), _strided(dy, scan.directions), _strided(du), _strided(ddelta), *rest)
-
-
-def backward(scan: Scan, items: int, dlast: Tensor, dy: Strided, du: Strided, ddelta: Strided, *summed: Tensor) -> None:
-    """`summed` is dA, dB, dC, dskip and dbias, whose terms come from several items."""
-    dA, dB, dC, dskip, dbias = summed
-    batch, parts = len(dlast), ceil_div(scan.channels, scan.part)
+    du, ddelta, dA, dB, dC, dskip, dbias = gradients
+    parts, summed = ceil_div(scan.channels, scan.part), (dA, dskip, dbias)
     per_part = [
-        x if parts == 1 else x.new_empty_strided((batch * parts, *x.shape[1:]), (x[0].numel(), *x.stride()[1:]))
-        for x in (dB, dC)
+        x[None] if parts == 1 else x.new_empty_strided((parts, *x.shape), (x.numel(), *x.stride())) for x in (dB, dC)
     ]
-    per_image = [empty(batch, *x.shape) for x in (dA, dskip, dbias)]
-    _backward(items, scan, dy, dlast, (du, ddelta, *map(_strided, per_part), *per_image))
-    if parts > 1:
-        for total, terms in zip((dB, dC), per_part, strict=True):
-            torch.sum(terms.unflatten(0, (batch, parts)), 1, out=total)
-    for total, terms in zip((dA, dskip, dbias), per_image, strict=True):
+    per_image = [empty(len(dlast), *x.shape) for x in summed]
+    sequences = [_strided(x) for x in (du, ddelta, per_part[0][0], per_part[1][0])]
+    backward(items, scan, _strided(dy, scan.directions), dlast.contiguous(), (*sequences, dB.numel(), *per_image))
+    for total, terms in zip((*summed, dB, dC), per_image + (per_part if parts > 1 else []), strict=False):
         torch.sum(terms, 0, out=total)

@@ -111,12 +111,16 @@ def _binary(functions: Iterable[Any], emit: Callable[..., Any]) -> None:
             _define(function, operands, None, emit)
 
 
+def _larger(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", y, x), y, x)
+
+
 _binary((operator.add, operator.iadd), lambda builder, x, y: builder.fadd(x, y, flags=["contract"]))
 _binary((operator.sub, operator.isub), lambda builder, x, y: builder.fsub(x, y, flags=["contract"]))
 _binary((operator.mul, operator.imul), lambda builder, x, y: builder.fmul(x, y, flags=["contract"]))
 _binary((operator.truediv,), lambda builder, x, y: builder.fdiv(x, y))
 # As in Python, a NaN in the first operand comes through.
-_binary((max,), lambda builder, x, y: builder.select(builder.fcmp_ordered(">", y, x), y, x))
+_binary((max,), _larger)
 _binary((min,), lambda builder, x, y: builder.select(builder.fcmp_ordered("<", y, x), y, x))
 _define(operator.neg, (VectorType,), None, lambda builder, x: builder.fneg(x))
 _define(abs, (VectorType,), None, lambda builder, x: call(builder, f"llvm.fabs.v{x.type.count}f32", x.type, x))
@@ -141,6 +145,11 @@ def lowest_bits_as_exponent(builder: Any, x: Any) -> Any:
 @instruction(None, VectorType)
 def nearest_integer(builder: Any, x: Any) -> Any:
     return call(builder, f"llvm.roundeven.v{x.type.count}f32", x.type, x)
+
+
+@instruction(None, VectorType)
+def floor(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.floor.v{x.type.count}f32", x.type, x)
 
 
 @instruction(None, VectorType, VectorType)
@@ -191,7 +200,7 @@ def _lanes_below(builder: Any, count: Any) -> Any:
 
 
 @instruction(vector_type, PointerType, types.Integer, types.Integer)
-def load_some(builder: Any, pointer: Any, offset: Any, count: Any) -> Any:
+def load_masked(builder: Any, pointer: Any, offset: Any, count: Any) -> Any:
     """The first `count` lanes, and zeros for the rest, whose memory is not touched."""
     kind = ir.VectorType(_FLOAT, LANES)
     address = builder.bitcast(_at(builder, pointer, offset), kind.as_pointer())
@@ -201,7 +210,7 @@ def load_some(builder: Any, pointer: Any, offset: Any, count: Any) -> Any:
 
 
 @instruction(types.none, PointerType, types.Integer, types.Integer, VectorType)
-def store_some(builder: Any, pointer: Any, offset: Any, count: Any, x: Any) -> None:
+def store_masked(builder: Any, pointer: Any, offset: Any, count: Any, x: Any) -> None:
     address = builder.bitcast(_at(builder, pointer, offset), x.type.as_pointer())
     call(
         builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), x, address, INT32(4), _lanes_below(builder, count)
@@ -258,13 +267,23 @@ def _even_and_odd(builder: Any, first: Any, second: Any) -> list[Any]:
     return [_shuffle(builder, first, second, range(parity, 2 * LANES, 2)) for parity in (0, 1)]
 
 
+def _reduce_rows(builder: Any, block: Any, combine: Callable[..., Any]) -> Any:
+    rows = [_load(builder, _at(builder, block, row * LANES)) for row in range(LANES)]
+    while len(rows) > 1:
+        rows = [combine(builder, *_even_and_odd(builder, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0]
+
+
 @instruction(vector_type, PointerType)
 def row_sums(builder: Any, block: Any) -> Any:
     """The sum of each of `LANES` consecutive vectors."""
-    rows = [_load(builder, _at(builder, block, row * LANES)) for row in range(LANES)]
-    while len(rows) > 1:
-        rows = [builder.fadd(*_even_and_odd(builder, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
-    return rows[0]
+    return _reduce_rows(builder, block, ir.IRBuilder.fadd)
+
+
+@instruction(vector_type, PointerType)
+def row_maxima(builder: Any, block: Any) -> Any:
+    """As `row_sums`. It may drop a NaN."""
+    return _reduce_rows(builder, block, _larger)
 
 
 @instruction(types.none, PointerType, types.Integer, PointerType, types.Integer)

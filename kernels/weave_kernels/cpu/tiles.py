@@ -6,10 +6,13 @@ from weave_kernels.cpu.simd import (
     FLOATS_PER_LINE,
     LANES,
     Pointer,
+    Vector,
     inline,
     load,
+    load_masked,
     prefetch,
     splat,
+    store_masked,
     subroutine,
     transpose_block,
 )
@@ -72,6 +75,25 @@ def copy(target: Pointer, source: Pointer, count: int) -> None:
         for index in range(0, count, LANES):
             start = min(index, count - LANES)
             target[start] = load(source, start)
+
+
+@inline
+def load_some(source: Pointer, offset: int, count: int) -> Vector:
+    """Only a last, partial vector is masked: masks keep a processor from fetching ahead and from forwarding stores."""
+    return load(source, offset) if count >= LANES else load_masked(source, offset, count)
+
+
+@inline
+def store_some(target: Pointer, offset: int, count: int, value: Vector) -> None:
+    if count >= LANES:
+        target[offset] = value
+    else:
+        store_masked(target, offset, count, value)
+
+
+@inline
+def add_some(target: Pointer, offset: int, count: int, value: Vector) -> None:
+    store_some(target, offset, count, load_some(target, offset, count) + value)
 
 
 @subroutine

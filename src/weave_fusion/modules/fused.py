@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from weave_fusion.modules.layout import ChannelNorm
 from weave_fusion.modules.ss2d import SS2D, PartialSS2D
@@ -11,32 +11,13 @@ from weave_fusion.ops import backends
 from weave_fusion.ops.checks import is_autocasting
 from weave_fusion.ops.node import node
 from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights
+from weave_kernels.layers import is_exported, is_plain, is_plain_batch_norm, is_plain_conv
 
 _WIDEST_ON_A_GPU = 256  # A program holds whole rows in registers.
 
 
-def is_plain(module: nn.Module, kind: type) -> bool:
-    """Neither replaced (SyncBatchNorm, quantisation, LoRA) nor watched, so that nobody misses its `forward`."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not hooked and "forward" not in module.__dict__
-
-
-def _is_plain_conv(conv: Any, size: int, has_bias: bool) -> bool:
-    return (
-        is_plain(conv, nn.Conv2d)
-        and (conv.kernel_size, conv.padding, conv.stride, conv.dilation)
-        == ((size, size), (size // 2,) * 2, (1, 1), (1, 1))
-        and (conv.groups, conv.padding_mode) == (1 if size == 1 else conv.in_channels, "zeros")
-        and (conv.bias is not None) == has_bias
-    )
-
-
-def _is_plain_batch_norm(norm: Any) -> bool:
-    return is_plain(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats and norm.momentum is not None
-
-
 def _has_kernels(x: Tensor) -> bool:
-    if x.shape[0] == 0 or torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if x.shape[0] == 0 or is_exported():
         return False
     backend = backends.backend_for(x)
     return backend == "cpu" or (backend == "triton" and x.shape[1] <= _WIDEST_ON_A_GPU and torch.version.hip is None)
@@ -51,11 +32,11 @@ def run_fused(
         return None
     norm, in_proj, in_bn, conv = partial.norm, ss2d.in_proj, ss2d.in_bn, ss2d.conv
     out_norm, out_proj, out_bn = ss2d.out_norm, ss2d.out_proj, ss2d.out_bn
-    convs = ((in_proj, 1, False), (conv, 3, True), (out_proj, 1, False), (mix, 1, True))
+    convs = ((in_proj, 1, False), (conv, 3, True, True), (out_proj, 1, False), (mix, 1, True))
     if not (
-        all(_is_plain_conv(*description) for description in convs)
+        all(is_plain_conv(*description) for description in convs)
         and all(is_plain(layer, ChannelNorm) for layer in (norm, out_norm))
-        and all(_is_plain_batch_norm(layer) and layer.training == in_bn.training for layer in (in_bn, out_bn))
+        and all(is_plain_batch_norm(layer) and layer.training == in_bn.training for layer in (in_bn, out_bn))
     ):
         return None
     weights = NodeWeights(

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.fused import is_plain, run_fused
+from weave_fusion.modules.fused import run_fused
 from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
 from weave_fusion.modules.layout import Device, in_format_of
 from weave_fusion.modules.wmf import WMF
 from weave_fusion.ops.checks import require_choice, require_compatible, require_map
 from weave_kernels.interface import WEIGHT_SUM_EPSILON
+from weave_kernels.layers import is_plain
 
 
 def upsample(x: Tensor, height: int, width: int) -> Tensor:

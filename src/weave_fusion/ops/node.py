@@ -15,16 +15,15 @@ from weave_fusion.ops import backends
 from weave_fusion.ops.checks import require_one_device
 from weave_fusion.ops.operators import library, register
 from weave_fusion.ops.scan import scan_flops
+from weave_kernels.cpu.memory import recycled
 from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights, checkpoint_floats, kept_widths
 
-# Raise it whenever the size of `kept` changes: Inductor's disk cache sees an operator's arguments, but not its code.
-_KEPT_LAYOUT = 2
 _WEIGHTS = len(NodeWeights._fields)
 _INPUTS = ", ".join(f"Tensor {name}" for name in ("own", "neighbour", *NodeWeights._fields))
 _OPTIONS = "str backend, float[] epsilons, bool pools"
 _RUNNING = ", ".join(f"Tensor? {name}" for name in Moments._fields)
 
-library.define(f"node({_INPUTS}, {_OPTIONS}, {_RUNNING}, int keeps, ScalarType dtype) -> (Tensor, Tensor, Tensor)")
+library.define(f"node({_INPUTS}, {_OPTIONS}, {_RUNNING}, SymInt kept, ScalarType dtype) -> (Tensor, Tensor, Tensor)")
 library.define(
     f"node_backward({_INPUTS}, {_OPTIONS}, bool is_running, Tensor moments, Tensor kept, Tensor dout)"
     " -> (Tensor, Tensor, Tensor)"
@@ -37,10 +36,16 @@ def node(inputs: NodeInputs, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     tensors = (inputs.own, inputs.neighbour, *inputs.weights)
     keeps = inputs.running is None or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
     options = (backends.request.backend, list(inputs.epsilons), inputs.pools)
-    out, moments, _ = _node.default(
-        *tensors, *options, *(inputs.running or [None] * 4), _KEPT_LAYOUT if keeps else 0, dtype
-    )
+    # The size is an argument because Inductor's disk cache sees an operator's arguments, but not its code.
+    kept = _kept_floats(inputs.own, inputs.weights) if keeps else 0
+    out, moments, _ = _node.default(*tensors, *options, *(inputs.running or [None] * 4), kept, dtype)
     return out, moments
+
+
+def _kept_floats(own: Tensor, weights: NodeWeights) -> int:
+    (batch, channels, height, width), (scans, scanned, states) = own.shape, weights.A_log.shape
+    checkpoints = checkpoint_floats(batch, 2 * height * width, scans, scanned, states) if own.is_cpu else 0
+    return batch * height * width * sum(kept_widths(channels, scanned)) + checkpoints
 
 
 @cache
@@ -52,15 +57,13 @@ def _channels_last(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(like.shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
 
 
-def _allocate_outputs(own: Tensor, neighbour: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _allocate_outputs(
+    own: Tensor, neighbour: Tensor, *arguments: Any, recycles: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     require_one_device(own, neighbour, *arguments[:_WEIGHTS], *arguments[-6:-2])
-    (batch, channels, height, width), (keeps, dtype) = own.shape, arguments[-2:]
-    scans, scanned, states = NodeWeights(*arguments[:_WEIGHTS]).A_log.shape
-    kept = batch * height * width * sum(kept_widths(channels, scanned)) if keeps else 0
-    if keeps and own.device.type == "cpu":
-        kept += checkpoint_floats(batch, 2 * height * width, scans, scanned, states)
-    moments = own.new_empty((2, 3 * scanned if keeps else 0), dtype=torch.float32)
-    return _channels_last(own, dtype), moments, moments.new_empty(kept)
+    scanned, (kept, dtype) = NodeWeights(*arguments[:_WEIGHTS]).A_log.shape[1], arguments[-2:]
+    moments = own.new_empty((2, 3 * scanned if kept > 0 else 0), dtype=torch.float32)
+    return _channels_last(own, dtype), moments, recycled(kept) if recycles else moments.new_empty(kept)
 
 
 def _allocate_gradients(own: Tensor, neighbour: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,7 +104,7 @@ def _inputs(
 
 def _forward(own: Tensor, neighbour: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     kernels, inputs = _inputs(own, neighbour, arguments, () if arguments[-3] is None else arguments[-6:-2])
-    out, moments, kept = _allocate_outputs(own, neighbour, *arguments)
+    out, moments, kept = _allocate_outputs(own, neighbour, *arguments, recycles=own.is_cpu)
     if inputs.running and kept.numel():
         for target, value in zip(Moments.viewing(moments), inputs.running, strict=True):
             target.copy_(value)

@@ -46,8 +46,8 @@ class Partials(NamedTuple):
     of: NodeWeights
     stride: int
     rows: int
-    first: int
     share: float  # One token's weight in the BatchNorms' moments.
+    first: int
 
 
 @inline

@@ -13,6 +13,7 @@ from weave_kernels.cpu.matrices import (
     fetch,
     get,
     multiply,
+    multiply_and_fetch,
     padded,
     put,
     right_of,
@@ -156,7 +157,9 @@ def enter_back(
                 partials.share,
             )
             add_outer_products(below(dweight, half * scanned), dhalf, inputs.normed, 2 * count, scanned)
-            multiply(d, d if half else nothing, dhalf, below(weight, half * scanned), 2 * count, scanned)
+            read = (kept.entered, Matrix(own, channels // 2)) if half else (dentered, dnormed)
+            start, part = d if half else nothing, below(weight, half * scanned)
+            multiply_and_fetch(d, start, dhalf, part, 2 * count, scanned, read, 2 * first + TOKENS)
         copy_rows(right_of(d, scanned), right_of(below(dnormed, 2 * first), scanned), 2 * count, channels - scanned)
         normalise_back(d, 2 * count, inputs.norm)
         for half, target in enumerate((down, dresized)):

@@ -15,6 +15,7 @@ from weave_kernels.cpu.matrices import (
     fetch,
     get,
     multiply,
+    multiply_and_fetch,
     padded,
     put,
     right_of,
@@ -163,7 +164,9 @@ def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matri
         _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
         add_column_sums(dbias, d, count, channels)
         add_outer_products(_by_pixel(dmix), d, _by_pixel(joined), count, channels)
-        multiply(_by_pixel(below(djoined, 2 * first)), nothing, d, _by_pixel(mix), count, channels)
+        read = (Matrix(dout, channels), kept.mixed, _by_pixel(kept.projected), _by_pixel(kept.passed))
+        target = _by_pixel(below(djoined, 2 * first))
+        multiply_and_fetch(target, nothing, d, _by_pixel(mix), count, channels, read, first + PIXELS)
         add_rescale_sums(below(djoined, 2 * first), projected, 2 * count, norm)
     unpad(of.mix + mine, dmix, 2 * channels, channels)
     unpad(of.mix_bias + mine, dbias, 1, channels)
@@ -191,7 +194,8 @@ def gate_back(
         _apply(gate, below(kept.y, token), raw_z, tokens)
         rescale_back(dprojected, below(djoined, token), below(kept.projected, token), tokens, norm, partials.share)
         add_outer_products(dout_proj, dprojected, gate.gated, tokens, scanned)
-        multiply(d, nothing, dprojected, out_proj, tokens, scanned)
+        read = (kept.y, kept.entered, kept.projected)
+        multiply_and_fetch(d, nothing, dprojected, out_proj, tokens, scanned, read, token + TOKENS)
         for column in range(0, scanned, LANES):
             for row in range(tokens):
                 dgated, z = get(d, row, column), get(gate.z, row, column)

@@ -6,7 +6,8 @@ from numba import float32
 
 from weave_kernels.cpu.launch import Share, kernel
 from weave_kernels.cpu.node.description import Node
-from weave_kernels.cpu.simd import LANES, Pointer, Vector, if_at_least, inline, load_some, splat, store_some, subroutine
+from weave_kernels.cpu.simd import LANES, Pointer, Vector, if_at_least, inline, splat, subroutine
+from weave_kernels.cpu.tiles import add_some, load_some, store_some
 
 
 @inline
@@ -85,16 +86,24 @@ def read_resized(target: Pointer, pitch: int, node: Node, neighbour: Pointer, fi
 
 
 @inline
-def _add(target: Pointer, offset: int, count: int, value: Vector) -> None:
-    store_some(target, offset, count, load_some(target, offset, count) + value)
+def _clear_ahead(node: Node, dimage: Pointer, y: int, start: int) -> int:
+    """Zeroes from `start` through all that row `y` adds to, just before it is needed. Gives the next start."""
+    last = _window(node, y, 0)[0] + 2 if node.pools else _taps(y, node.height, node.neighbour_height)[1]
+    rows = node.neighbour_height if y == node.height - 1 else min(last + 1, node.neighbour_height)
+    stop = rows * node.neighbour_width * node.channels
+    for offset in range(start, stop, LANES):
+        store_some(dimage, offset, stop - offset, splat(0.0))
+    return stop
 
 
 @kernel
 def resize_back(share: Share, node: Node, neighbour: Pointer, dresized: Pointer, dneighbour: Pointer) -> None:
-    """Adds to `dneighbour`. An item is a whole image, so that no two workers add to one pixel."""
+    """An item is a whole image, so that no two workers add to one pixel."""
+    cleared = 0
     for row in range(share.first * node.height, share.stop * node.height):
         batch, y = divmod(row, node.height)
         image, dimage = neighbour + batch * _image_size(node), dneighbour + batch * _image_size(node)
+        cleared = _clear_ahead(node, dimage, y, cleared if y else 0)
         for x in range(node.width):
             corners, (top, left) = _corners(node, y, x), _window(node, y, x)
             for channel in range(0, node.channels, LANES):
@@ -102,11 +111,11 @@ def resize_back(share: Share, node: Node, neighbour: Pointer, dresized: Pointer,
                 d = load_some(dresized, (row * node.width + x) * node.channels + channel, count)
                 if not node.pools:
                     for pixel, weight in corners:
-                        _add(dimage, pixel * node.channels + channel, count, weight * d)
+                        add_some(dimage, pixel * node.channels + channel, count, weight * d)
                     continue
                 highest = _maximum(node, image, top, left, channel)
                 for tap in range(9):  # The first of equal maxima takes it all, as in PyTorch.
                     value, offset = _tap(node, image, top + tap // 3, left + tap % 3, channel)
                     if offset >= 0:
-                        _add(dimage, offset, count, if_at_least(value, highest, d, splat(0.0)))
+                        add_some(dimage, offset, count, if_at_least(value, highest, d, splat(0.0)))
                     d = if_at_least(value, highest, splat(0.0), d)

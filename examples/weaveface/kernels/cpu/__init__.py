@@ -1,0 +1,1 @@
+"""Whole layers on Numba, for channels that fill whole vectors."""
