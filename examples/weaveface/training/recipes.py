@@ -1,5 +1,7 @@
 """What each named recipe does to a network: its start, optimiser, schedule and loss."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -17,26 +19,40 @@ WARM_UP, COOL_DOWN = 0.02, 0.8  # shares of the run
 NARROWEST_MATRIX = 8
 
 
-class Paper:
-    """AdamW on one cycle, with matching by the anchors' IoU and hard-negative mining."""
-
-    loss = staticmethod(detection_loss)
+class Method(ABC):
+    loss: Callable[..., torch.Tensor]
 
     def __init__(self, network: WeaveFace, recipe: Recipe) -> None:
         self.network, self.recipe = network, recipe
         self.optimizer = self._build_optimizer()
 
+    @abstractmethod
+    def _build_optimizer(self) -> torch.optim.Optimizer: ...
+
+    @abstractmethod
+    def initialise(self) -> None:
+        """Adjusts a new network's random weights."""
+
+    @abstractmethod
+    def schedule(self, progress: float) -> None: ...
+
+
+class Paper(Method):
+    """AdamW on one cycle, with matching by the anchors' IoU and hard-negative mining."""
+
+    loss = staticmethod(detection_loss)
+
     def _build_optimizer(self) -> torch.optim.Optimizer:
         return build_optimizer(self.network, self.recipe)
 
     def initialise(self) -> None:
-        """Adjusts a new network's random weights."""
+        """The layers' own initial values are the paper's."""
 
     def schedule(self, progress: float) -> None:
         set_one_cycle(self.optimizer, self.recipe.lr, progress)
 
 
-class Quick(Paper):
+class Quick(Method):
     """Muon on a trapezoid, with matching by the predictions."""
 
     loss = staticmethod(adaptive_loss)
@@ -76,4 +92,4 @@ class Quick(Paper):
         return [module for module in self.network.modules() if isinstance(module, nn.BatchNorm2d)]
 
 
-METHODS = {"paper": Paper, "quick": Quick}
+METHODS: dict[str, Callable[[WeaveFace, Recipe], Method]] = {"paper": Paper, "quick": Quick}
