@@ -182,7 +182,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(toy_labels, tmp_path, confi
 
 
 def test_a_short_run_finds_toy_faces(toy_labels, tmp_path):
-    recipe = Recipe.named("quick", epochs=150, size=144)
+    recipe = Recipe.named("quick", epochs=150, size=192)  # Most crops then show the faces at their own size.
     trainer = Trainer(read_examples(toy_labels)[0], tmp_path / "run", SMALL, recipe, Execution(cpu=True, cache=True))
     trainer.run()
     assert trainer.score(Validation(toy_labels.parent / "images", toy_labels))["all"] > 90

@@ -11,8 +11,8 @@ from weaveface.training.dataset import Example
 GRIDS = (1, 2, 3, 4)
 # As shares of a tile's side. Without small faces in large tiles, any large area free of seams would pass for a face.
 FACE_SIZES = {1: (0.035, 1.0), 2: (0.07, 0.95), 3: (0.07, 0.6), 4: (0.08, 0.55)}
-ZOOMS = (0.35, 1.6)  # Below this range bilinear resizing aliases; above it, a face is only blur.
-BACKGROUND_SHARE = 0.1
+ZOOMS = (0.35, 2.0)  # Below this range bilinear resizing aliases; above it, a face is only blur.
+BACKGROUND_SHARE = 0.3
 
 
 class FacePicker:
