@@ -117,7 +117,7 @@ def rows(seconds: dict[str, float], counts: dict[str, int], rate: float) -> list
         {"kernel": TITLES.get(name, name), "ms": 1e3 * taken}
         | (
             {}
-            if name == REST
+            if name not in counts
             else {"floor, ms": 1e3 * counts[name] / rate, "times the floor": taken * rate / counts[name]}
         )
         for name, taken in seconds.items()

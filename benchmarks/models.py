@@ -1,5 +1,9 @@
 """Comparing whole models, for the neck's and the detector's benchmarks."""
 
+import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Mapping
 from functools import partial
 from math import prod
@@ -13,6 +17,16 @@ from benchmarks.harness import Work, graphed, peak_megabytes, require_agreement,
 from weave_fusion import use_backend
 
 VGA, TRAINING_SIZE = (480, 640), (640, 640)
+_FIRST_CALL = """
+import time, torch
+device = "{device}"
+{setup}
+model.to(device).eval()
+start = time.perf_counter()
+with torch.no_grad():
+    model(inputs)[0].cpu()
+print(time.perf_counter() - start)
+"""
 
 
 class _WithoutOurKernels(nn.Sequential):
@@ -85,3 +99,12 @@ def cost_of_training(inference: Work, training: Work, device: str) -> list[dict[
     rates = {f"{name}, ms per megapixel": timing.median * 1e6 / pixels[name] for name, timing in timings.items()}
     fast, slow = rates.values()
     return [rates | {"training / inference": slow / fast}]
+
+
+def time_first_call(setup: str, device: str) -> list[dict[str, Any]]:
+    """`setup` is code that makes a `model` and its `inputs` in a new process."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        command = [sys.executable, "-c", _FIRST_CALL.format(device=device, setup=setup)]
+        seconds = {state: float(subprocess.check_output(command, env=environment)) for state in ("cold", "cached")}
+    return [{f"{state} kernels, s": taken for state, taken in seconds.items()}]

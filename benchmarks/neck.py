@@ -1,9 +1,5 @@
 """WeaveFace's neck beside the authors' way of running it and a convolutional BiFPN; then other widths and sizes."""
 
-import os
-import subprocess
-import sys
-import tempfile
 from functools import partial
 from typing import Any
 
@@ -24,6 +20,7 @@ from benchmarks.models import (
     compare,
     cost_of_training,
     inference_beside_baselines,
+    time_first_call,
     training_batch,
     training_beside_baselines,
     training_step,
@@ -37,13 +34,9 @@ SHAPES = [
     *((width, 2, VGA) for width in (88, 160, 256)),
 ]
 FIRST_CALL = """
-import time, torch, weave_fusion
-neck = weave_fusion.WeaveBiFPN([16] * 3).to("{device}").eval()
-maps = [torch.ones(1, 16, 60 >> level, 80 >> level).to("{device}") for level in range(3)]
-start = time.perf_counter()
-with torch.no_grad():
-    neck(maps)[0].cpu()
-print(time.perf_counter() - start)
+import weave_fusion
+model = weave_fusion.WeaveBiFPN([16] * 3)
+inputs = [torch.ones(1, 16, 60 >> level, 80 >> level, device=device) for level in range(3)]
 """
 
 
@@ -110,15 +103,7 @@ def shapes(device: str) -> list[dict[str, Any]]:
 
 
 def first_call(device: str) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        command = [sys.executable, "-c", FIRST_CALL.format(device=device)]
-        return [
-            {
-                f"{state} kernels, s": float(subprocess.check_output(command, env=environment))
-                for state in ("cold", "cached")
-            }
-        ]
+    return time_first_call(FIRST_CALL, device)
 
 
 def main(device: str = DEFAULT_DEVICE) -> None:

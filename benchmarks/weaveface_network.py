@@ -16,12 +16,14 @@ from benchmarks.models import (
     compare,
     cost_of_training,
     inference_beside_baselines,
+    time_first_call,
     training_batch,
     training_beside_baselines,
 )
 from weaveface import WeaveFace
 
 PAGE = "weaveface-speed.md"
+FIRST_CALL = "import weaveface; model, inputs = weaveface.WeaveFace(), torch.ones(1, 3, 480, 640, device=device)"
 
 
 def images(batch: int, size: tuple[int, int], device: str) -> torch.Tensor:
@@ -60,6 +62,7 @@ def main(
     )
     report(PAGE, "weaveface-step", device, compare(training, device, 4.0))
     report(PAGE, "weaveface-training-cost", device, cost_of_training(inference["ours"], training["ours"], device))
+    report(PAGE, "weaveface-first-call", device, time_first_call(FIRST_CALL, device))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ recompute. `dweights` is the gradients of `inputs.weights`, flattened and joined
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -109,8 +108,3 @@ def checkpoint_floats(batch: int, tokens: int, groups: int, channels: int, state
     """Room for a CPU scan's state before each tile of tokens. On a CPU, `kept` ends with it."""
     per_state = ((channels + 15) // 16 * 16) * ((states + 3) // 4 * 4)
     return batch * groups * ((tokens + CPU_TILE - 1) // CPU_TILE) * per_state
-
-
-def measure(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance of each column, by BatchNorm's own kernel: `var_mean` is far slower."""
-    return torch.batch_norm_update_stats(x, None, None, 0.0)

@@ -113,6 +113,16 @@ def test_a_cpu_scan_split_into_parts_of_its_channels(resize):
     compare("cpu", node, [torch.randn(1, 72, *size) for size in ((3, 4), (6, 7))])
 
 
+def test_a_cpu_batchs_variance_survives_a_large_mean():
+    wmf, maps = WMF(8), torch.randn(2, 2, 8, 30, 41)
+    nn.init.constant_(wmf.scan.norm.bias, 1000.0)
+    wmf.scan.ss2d.in_bn.momentum = 1.0
+    exact = copy.deepcopy(wmf).double()
+    with torch.no_grad():
+        wmf(*maps), exact(*maps.double())
+    assert_near(wmf.scan.ss2d.in_bn.running_var, exact.scan.ss2d.in_bn.running_var)
+
+
 def test_the_threads_may_change_between_the_passes():
     def gradient(*counts):
         torch.set_num_threads(counts[0])

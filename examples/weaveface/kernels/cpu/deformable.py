@@ -114,13 +114,9 @@ def _new_tile(arena: Pointer, layer: Layer) -> _Tile:
     weights, channels, points = layer.weights, layer.channels, layer.channels // GROUP_WIDTH * POINTS
     biases = blank(arena, 3 * points, TILE)
     for row in range(3 * points):
+        bias = weights.offset_bias[row] if row < 2 * points else weights.mask_bias[row - 2 * points]
         for lane in range(0, TILE, LANES):
-            put(
-                biases,
-                row,
-                lane,
-                splat(weights.offset_bias[row] if row < 2 * points else weights.mask_bias[row - 2 * points]),
-            )
+            put(biases, row, lane, splat(bias))
     return _Tile(
         layer_norm(arena, weights.norm_gain, weights.norm_shift, channels, layer.epsilon, TILE),
         blank(arena, TILE, channels), blank(arena, TILE, channels), blank(arena, channels, TILE),
@@ -133,7 +129,7 @@ def _new_tile(arena: Pointer, layer: Layer) -> _Tile:
 def _control_weights(tile: _Tile, layer: Layer) -> tuple[tuple[Matrix, int, int], ...]:
     """Each with its first row in `controls`, and how many it has."""
     offset, mask = Matrix(layer.weights.offset, layer.channels), Matrix(layer.weights.mask, layer.channels)
-    return (offset, tile.offsets * 0, tile.offsets), (mask, tile.offsets, tile.offsets // 2)
+    return (offset, 0, tile.offsets), (mask, tile.offsets, tile.offsets // 2)
 
 
 @subroutine
@@ -158,6 +154,12 @@ def _of_group(controls: Matrix, tile: _Tile, channel: int) -> tuple[Pointer, Poi
     return below(controls, 2 * point).data, below(controls, tile.offsets + point).data
 
 
+@inline
+def _sample_group(tile: _Tile, values: Pointer, channel: int, count: int) -> None:
+    locate(tile.sampler, *_of_group(tile.controls, tile, channel))
+    gather(right_of(tile.sampled, channel), tile.sampler, values + channel, count)
+
+
 @kernel
 def deform(share: Share, layer: Layer, out: Matrix) -> None:
     """An item is a tile."""
@@ -166,11 +168,9 @@ def deform(share: Share, layer: Layer, out: Matrix) -> None:
     for item in range(share.first, share.stop):
         image, index = divmod(item, ceil_div(layer.height * layer.width, TILE))
         first, count = _find_controls(tile, layer, image, index)
+        values = _image(layer.values, layer, image).data
         for channel in range(0, channels, GROUP_WIDTH):
-            locate(tile.sampler, *_of_group(tile.controls, tile, channel))
-            gather(
-                right_of(tile.sampled, channel), tile.sampler, _image(layer.values, layer, image).data + channel, count
-            )
+            _sample_group(tile, values, channel, count)
         multiply(below(out, first), Matrix(layer.weights.output_bias, 0), tile.sampled, output_proj, count, channels)
 
 
@@ -182,25 +182,21 @@ def deform_back(share: Share, layer: Layer, dout: Matrix, d: Gradients) -> None:
     controls = tile.offsets // 2 * 3
     dsampled, dcontrols, nothing = blank(arena, TILE, channels), blank(arena, controls, TILE), blank(arena, 1, channels)
     dcontrol_weights, dbiases = blank(arena, controls, channels), blank(arena, controls, 1)
-    ones = blank(arena, TILE, 1)
+    output_proj, ones = Matrix(layer.weights.output_proj, channels), blank(arena, TILE, 1)
     for pixel in range(TILE):
         put(ones, pixel, 0, splat(1.0))
     for item in range(share.first, share.stop):
-        (image, band), dvalues = divmod(item, d.bands), _image(d.values, layer, item).data
+        image, band = divmod(item, d.bands)
+        values, dvalues = _image(layer.values, layer, image).data, _image(d.values, layer, item).data
         clear(dvalues, bordered_size(layer.height, layer.width) * channels)
         for index in range(band * tiles // d.bands, (band + 1) * tiles // d.bands):
             first, count = _find_controls(tile, layer, image, index)
             given, dquery = below(dout, first), below(d.conv, first)
-            output_proj = Matrix(layer.weights.output_proj, channels)
             multiply(dsampled, Matrix(nothing.data, 0), given, output_proj, count, layer.out_channels)
             for channel in range(0, channels, GROUP_WIDTH):
-                values = _image(layer.values, layer, image).data + channel
-                locate(tile.sampler, *_of_group(tile.controls, tile, channel))
-                gather(right_of(tile.sampled, channel), tile.sampler, values, count)
-                doffsets, dlogits = _of_group(dcontrols, tile, channel)
-                gather_back(
-                    doffsets, dlogits, dvalues + channel, tile.sampler, values, right_of(dsampled, channel), count
-                )
+                _sample_group(tile, values, channel, count)
+                (doffsets, dlogits), dgroup = _of_group(dcontrols, tile, channel), right_of(dsampled, channel)
+                gather_back(doffsets, dlogits, dvalues + channel, tile.sampler, values + channel, dgroup, count)
             add_outer_products(Matrix(of.output_proj + mine, channels), given, tile.sampled, count, layer.out_channels)
             add_column_sums(Matrix(of.output_bias + mine, 0), given, count, layer.out_channels)
             multiply(dcontrol_weights, dcontrol_weights, dcontrols, tile.query, controls, count)

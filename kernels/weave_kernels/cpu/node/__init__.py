@@ -11,14 +11,13 @@ from weave_kernels.interface import Moments, NodeInputs, NodeWeights
 
 
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
-    used = inputs.running or Moments.viewing(moments)
-    call, keeps = Call(inputs, used, kept), kept.numel() > 0
+    call, keeps = Call(inputs, inputs.running or Moments.viewing(moments), kept), kept.numel() > 0
     layout, batch = call.layout, call.batch
     result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
     prefer_huge_pages(out)
     entry.enter(batch.tiles, batch.common, *call.maps)
     if inputs.running is None:
-        call.measure(layout.kept.entered, used.in_mean, used.in_variance)
+        call.settle(0, 1)
     y = layout.projected.delta  # The scan writes each tile of y over the steps that it has just read.
     last_states = empty(layout.images, *call.scan_weights[0].shape)
     for part in call.parts:
@@ -27,7 +26,7 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
         rows = result[part.first :] if part.first else result
         finish.finish(part.tiles, part.common, y, rows, keeps, True, inputs.running is not None)
     if inputs.running is None:
-        call.measure(layout.kept.projected, used.out_mean, used.out_variance)
+        call.settle(2, 2)
         finish.finish(batch.tiles, batch.common, y, result, keeps, False, True)
     if result is not out:
         out.copy_(result)

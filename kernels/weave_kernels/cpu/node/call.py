@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -9,13 +10,14 @@ from weave_kernels.cpu import scan
 from weave_kernels.cpu.depthwise import count_segments
 from weave_kernels.cpu.launch import ceil_div, flatten, round_up
 from weave_kernels.cpu.matrices import Matrix
-from weave_kernels.cpu.memory import floats
+from weave_kernels.cpu.memory import empty, floats
 from weave_kernels.cpu.node import projection
 from weave_kernels.cpu.node.description import PIXELS, Node
 from weave_kernels.cpu.node.layout import Layout
+from weave_kernels.cpu.node.moments import settle
 from weave_kernels.cpu.simd import LANES
 from weave_kernels.cpu.tiles import Strided
-from weave_kernels.interface import Moments, NodeInputs, NodeWeights, checkpoint_floats, measure
+from weave_kernels.interface import Moments, NodeInputs, NodeWeights, checkpoint_floats
 
 
 class Images(NamedTuple):
@@ -34,18 +36,21 @@ class Call:
         _, _, neighbour_height, neighbour_width = inputs.neighbour.shape
         weights = NodeWeights(*floats(inputs.weights))
         scans, scanned, states = weights.A_log.shape
+        pitch, self._workers = round_up(scanned, LANES), torch.get_num_threads()
+        measures = inputs.running is None and not is_backward
+        tallies = Matrix(empty(3 * self._workers, 3 * pitch).zero_(), 3 * pitch) if measures else Matrix(0, 0)
         self.node = node = Node(
             batch, height, width, neighbour_height, neighbour_width, channels, scanned, scans, states,
-            weights.dt_proj.shape[2], round_up(scanned, LANES), weights.input_weights.numel() > 0, inputs.pools,
-            weights, Moments(*floats(moments)), inputs.epsilons,
+            weights.dt_proj.shape[2], pitch, weights.input_weights.numel() > 0, inputs.pools,
+            weights, Moments(*floats(moments)), inputs.epsilons, tallies,
         )  # fmt: skip
-        self.maps, self._kept, self._words = floats((inputs.own, inputs.neighbour)), kept, flatten(node[1:])
+        self.maps, self._words = floats((inputs.own, inputs.neighbour)), flatten(node[1:])
         self.layout, self.tokens_per_image = Layout(node, kept, is_backward), 2 * height * width
         self.batch, step = self._images(0, batch), self.layout.images
         self.parts = [self.batch] if step == batch else [self._images(first, step) for first in range(0, batch, step)]
         # The scan takes the padding for channels too, which stay zero.
         A, skip, bias = weights.A_log.exp().neg_(), weights.skip, weights.dt_bias
-        if padding := node.pitch - scanned:
+        if padding := pitch - scanned:
             A, skip, bias = F.pad(A, (0, 0, 0, padding)), F.pad(skip, (0, padding)), F.pad(bias, (0, padding))
         self.scan_weights = (A, skip, bias)
 
@@ -60,11 +65,9 @@ class Call:
         """Of a matrix that covers the batch."""
         return Matrix(x.data + 4 * image * per_pixel * self.node.height * self.node.width * x.pitch, x.pitch)
 
-    def measure(self, x: Matrix, mean: Tensor, variance: Tensor) -> None:
-        """The moments of one of the kept matrices, without its padding."""
-        rows = self._kept[(x.data - self._kept.data_ptr()) // 4 :][: self.node.batch * self.tokens_per_image * x.pitch]
-        for target, found in zip((mean, variance), measure(rows.view(-1, x.pitch)), strict=True):
-            target.view(-1, self.node.scanned).copy_(found.view(-1, self.node.pitch)[:, : self.node.scanned])
+    def settle(self, first_set: int, last_set: int) -> None:
+        """Turns tallies into moments."""
+        settle(1, self.node.batch, self._words, self._workers, first_set, last_set)
 
     def project(self, part: Images) -> tuple[int, scan.Scan]:
         """Makes the scan's inputs. Gives the first two arguments of its kernels."""

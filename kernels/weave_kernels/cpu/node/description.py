@@ -28,6 +28,7 @@ class Node(NamedTuple):
     weights: NodeWeights
     moments: Moments
     epsilons: Epsilons
+    tallies: Matrix  # Of pitch 0, unless the moments are to be measured.
 
 
 class Kept(NamedTuple):

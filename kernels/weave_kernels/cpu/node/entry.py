@@ -21,6 +21,7 @@ from weave_kernels.cpu.matrices import (
     unpad,
 )
 from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm, own_row, tile_of_pixels
+from weave_kernels.cpu.node.moments import tally
 from weave_kernels.cpu.node.resize import read_resized
 from weave_kernels.cpu.norms import (
     LayerNorm,
@@ -93,6 +94,8 @@ def enter(share: Share, node: Node, kept: Kept, own: Pointer, neighbour: Pointer
         entered = below(kept.entered, 2 * first)
         multiply(entered, nothing, inputs.normed, content, 2 * count, scanned)
         multiply(right_of(entered, node.pitch), nothing, inputs.normed, gate, 2 * count, scanned)
+        if node.tallies.pitch:
+            tally(node, share.worker, 0, entered, 2 * count)
         copy_rows(below(kept.passed, 2 * first), right_of(inputs.normed, scanned), 2 * count, node.channels - scanned)
 
 
@@ -142,7 +145,7 @@ def enter_back(
         )
     weight, dweight = padded(arena, node.weights.in_proj, 2 * scanned, scanned), blank(arena, 2 * scanned, scanned)
     d, dhalf, dinput_weights = blank(arena, TOKENS, channels), blank(arena, TOKENS, scanned), zeros(arena, 2 * LANES)
-    nothing = Matrix(zeros(arena, node.pitch), 0)
+    nothing, own_by_token = Matrix(zeros(arena, node.pitch), 0), Matrix(own, channels // 2)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
         _read(inputs, node, own, neighbour, first, count)
@@ -157,7 +160,7 @@ def enter_back(
                 partials.share,
             )
             add_outer_products(below(dweight, half * scanned), dhalf, inputs.normed, 2 * count, scanned)
-            read = (kept.entered, Matrix(own, channels // 2)) if half else (dentered, dnormed)
+            read = (kept.entered, own_by_token) if half else (dentered, dnormed)
             start, part = d if half else nothing, below(weight, half * scanned)
             multiply_and_fetch(d, start, dhalf, part, 2 * count, scanned, read, 2 * first + TOKENS)
         copy_rows(right_of(d, scanned), right_of(below(dnormed, 2 * first), scanned), 2 * count, channels - scanned)

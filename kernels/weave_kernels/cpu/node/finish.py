@@ -33,6 +33,7 @@ from weave_kernels.cpu.node.description import (
     own_row,
     tile_of_pixels,
 )
+from weave_kernels.cpu.node.moments import tally
 from weave_kernels.cpu.norms import (
     BatchNorm,
     LayerNorm,
@@ -132,6 +133,8 @@ def finish(
                         add_to(y, token, column, get(scans, 2 * first + token, k * node.pitch + column))
             _apply(gate, y, right_of(below(kept.entered, 2 * first), node.pitch), 2 * count)
             multiply(projected, nothing, gate.gated, out_proj, 2 * count, scanned)
+            if node.tallies.pitch:
+                tally(node, share.worker, 2, projected, 2 * count)
         if mixes:
             _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
             multiply(mixed, bias, _by_pixel(joined), mix, count, 2 * joined.pitch)

@@ -115,10 +115,8 @@ def project_back(
     for item in range(share.first, share.stop):
         at = segment(item, node.height, 2 * node.width)
         for k in range(node.scans):
-            dstep, dscan = (
-                right_of(below(projected.delta, at.first), k * node.pitch),
-                right_of(dper_token, k * per_scan),
-            )
+            dstep = right_of(below(projected.delta, at.first), k * node.pitch)
+            dscan = right_of(dper_token, k * per_scan)
             low_rank = right_of(below(projected.per_token, at.first), k * per_scan)
             add_outer_products(below(ddt_proj, k * rank), low_rank, dstep, at.tokens, rank)
             multiply(dscan, nothing, dstep, below(dt_proj, k * scanned), at.tokens, scanned)
@@ -128,10 +126,8 @@ def project_back(
                 add_rows(right_of(dscan, rank), right_of(terms, part), at.tokens, 2 * states)
         add_outer_products(dtoken_proj, dper_token, below(projected.u, at.first), at.tokens, node.scans * per_scan)
         d, dscanned = below(dconv, at.first), below(du, at.first)
-        read = (projected.delta, projected.per_token, projected.u, projected.conv, du, dBC)
-        multiply_and_fetch(
-            d, dscanned, dper_token, token_proj, at.tokens, node.scans * per_scan, read, at.first + at.tokens
-        )
+        read, later = (projected.delta, projected.per_token, projected.u, projected.conv, du, dBC), at.first + at.tokens
+        multiply_and_fetch(d, dscanned, dper_token, token_proj, at.tokens, node.scans * per_scan, read, later)
         for column in range(0, scanned, LANES):
             for k in range(1, node.scans):
                 for token in range(at.tokens):

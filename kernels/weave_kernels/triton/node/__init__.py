@@ -7,10 +7,15 @@ sums over all tokens, and at 256 channels does not fit in one program.
 import torch
 from torch import Tensor
 
-from weave_kernels.interface import WEIGHT_SUM_EPSILON, Moments, NodeInputs, NodeWeights, measure
+from weave_kernels.interface import WEIGHT_SUM_EPSILON, Moments, NodeInputs, NodeWeights
 from weave_kernels.triton.node import entry, finish, projection, resize
 from weave_kernels.triton.node.call import Call
 from weave_kernels.triton.scan import scan_backward, scan_forward
+
+
+def _measure(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance of each column, by BatchNorm's own kernel: `var_mean` is far slower."""
+    return torch.batch_norm_update_stats(x, None, None, 0.0)
 
 
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
@@ -27,12 +32,12 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
     with torch.cuda.device_of(out):
         entry.enter[call.pixel_tiles, 2](*call.entry_inputs, weights.in_proj, entered, passed, *call.entry_sizes)
         if inputs.running is None:
-            torch.stack(measure(entered), out=moments[:, : 2 * call.scanned])
+            torch.stack(_measure(entered), out=moments[:, : 2 * call.scanned])
         y = call.empty(*call.woven, call.scans, call.scanned)
         scan_forward(call.scan_inputs(), y, call.empty(len(y), *weights.A_log.shape))
         if inputs.running is None:
             launch_finish(y, None)
-            torch.stack(measure(kept_later[1]), out=moments[:, 2 * call.scanned :])
+            torch.stack(_measure(kept_later[1]), out=moments[:, 2 * call.scanned :])
         launch_finish(None if inputs.running is None else y, out)
 
 
