@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
+_IS_OLD = torch.__version__ < "2.14"  # In 2.11, `is_exporting()` is also true under `torch.compile`.
+
 
 def is_exported() -> bool:
     """An exported model holds standard operators only."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return torch.jit.is_tracing() or (torch.compiler._is_exporting_flag if _IS_OLD else torch.compiler.is_exporting())
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:

@@ -190,6 +190,14 @@ def test_the_default_call_is_fused():
     assert operators(layer_by_layer(WMF(8)), *torch.randn(2, 1, 8, 2, 2)) == ["weave_fusion::scan"]
 
 
+def test_a_compiled_call_is_fused_and_an_exported_one_is_not():
+    wmf, maps, graphs = WMF(8).eval(), tuple(torch.randn(2, 1, 8, 2, 3)), []
+    torch.compile(wmf, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(*maps)
+    assert "weave_fusion.node" in graphs[0].code
+    for strict in (False, True):
+        assert "weave_fusion.node" not in torch.export.export(wmf, maps, strict=strict).graph_module.code
+
+
 def sgd_step(wmf, maps):
     wmf(*maps).sum().backward()
     torch.optim.SGD(wmf.parameters(), 0.01).step()
