@@ -39,7 +39,7 @@ def plot(panels: list[Panel], suffix: str = ".png") -> bytes:
         if panel.unit_square:
             axes.set(xlim=(0, 1), ylim=(0, 1.01))
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower left" if panel.unit_square else "best")
+        axes.legend(loc="lower left" if panel.unit_square else "best", fontsize="small")
     content = BytesIO()
     figure.savefig(content, format=suffix[1:].lower(), dpi=110)
     return content.getvalue()
