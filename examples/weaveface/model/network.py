@@ -86,5 +86,6 @@ class Candidates(nn.Module):
         images = self.normalize(rgb)
         boxes, logits, landmarks = (each.float() for each in self.network(images))
         anchors = self.network.anchors(images)
-        scores = (logits[..., 1] - logits[..., 0]).sigmoid()
+        # Not `sigmoid`: onnxruntime's loses the digits of small scores, which fails the export's check.
+        scores = 1 / (1 + (logits[..., 0] - logits[..., 1]).exp())
         return decode_boxes(boxes, anchors), scores, decode_landmarks(landmarks, anchors).unflatten(-1, (5, 2))
