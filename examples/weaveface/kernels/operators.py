@@ -48,6 +48,10 @@ def _like(*tensors: Tensor) -> list[Tensor]:
     return [x.new_empty(x.shape, dtype=torch.float32) for x in tensors]
 
 
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return _like(x)[0]
+
+
 def _checked(tensors: Sequence[Tensor], shapes: list[tuple[int, ...]]) -> list[Tensor]:
     """The kernels read raw memory."""
     found, devices = [x.shape for x in tensors], {x.device for x in tensors}
@@ -67,7 +71,7 @@ def _sample_inputs(*tensors: Tensor) -> list[Tensor]:
 
 
 def _run_sample(*inputs: Tensor) -> Tensor:
-    (out,) = _like(inputs[0])
+    out = _like_first(*inputs)
     _load("triton").sample(*_sample_inputs(*inputs), out)
     return out
 
@@ -109,7 +113,7 @@ def _run_attend(x: Tensor, *arguments: Any) -> Tensor:
     channels, hidden = _channels(x), weights[1].shape[0]
     shapes = [(hidden, channels), (hidden,), (channels, hidden), (channels,), (1, 2, GATE_SIZE, GATE_SIZE), *[(1,)] * 4]
     x, *weights = _checked([x, *weights], [x.shape, *shapes])
-    (out,) = _like(x)
+    out = _like_first(x)
     _load("cpu.attention").forward(x, AttentionWeights(*weights), epsilon, out)
     return out
 
@@ -148,10 +152,6 @@ def _operator(
 
     torch.library.register_autograd(forward, differentiate, setup_context=remember, lib=_library)
     return forward
-
-
-def _like_first(x: Tensor, *_: Any) -> Tensor:
-    return _like(x)[0]
 
 
 _sample = _operator("sample", ("values", "offsets", "logits"), (), _like_first, _run_sample, _run_sample_back)
