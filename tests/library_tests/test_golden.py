@@ -4,47 +4,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import BACKENDS, assert_near, device_of, layer_by_layer
-from weave_fusion import SS2D, WMF, WeaveBiFPN, load_authors_state, use_backend
+from helpers import BACKENDS, assert_near, device_of
+from weave_fusion import WMF, WeaveBiFPN, load_authors_state, use_backend
 from weave_fusion.modules.authors import authors_keys
-from weave_fusion.ops.scan import scan
 
 
 def below(tensors, prefix):
     return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
 
 
-def mix_images_as_the_two_scan_files_do(monkeypatch):
-    """These files were made with a sum of the two directions that broadcasts over the batch.
-
-    Each image gets the forward scans of all images, and its own reverse scan once per image. The same goes for the
-    gradient of the scans' input. The library computes the plain sum, which is equal at batch 1: see docs/model.md.
-    """
-    sum_of_directions = SS2D._scan
-
-    def mixed_sum(ss2d, u):
-        total = 0
-        for k, mix in enumerate((lambda x: x.sum(0).expand_as(x), lambda x: len(x) * x)):
-            monkeypatch.setattr("weave_fusion.modules.ss2d.scan", lambda x, k=k: (scan(x)[0][:, :, :, k, None], None))
-            own = u.clone()
-            if own.requires_grad:
-                own.register_hook(mix)
-            y = sum_of_directions(ss2d, own)
-            total = total + mix(y.detach()) + (y - y.detach())
-        return total
-
-    monkeypatch.setattr(SS2D, "_scan", mixed_sum)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("channels", "divisor", "scans"), [(64, 2, 2), (48, 1, 4), (80, 4, 2)])
-def test_wmf(shared, monkeypatch, backend, channels, divisor, scans):
+def test_wmf(shared, backend, channels, divisor, scans):
     golden = load_file(shared / f"golden/wmf_c{channels}_n{divisor}_s{scans}.safetensors", device_of(backend))
     wmf = WMF(channels, divisor, scans, device=device_of(backend))
     load_authors_state(wmf, below(golden, "state/"))
-    if scans == 2:
-        mix_images_as_the_two_scan_files_do(monkeypatch)
-        layer_by_layer(wmf)
     x1, x2 = golden["x1"].requires_grad_(), golden["x2"].requires_grad_()
     with use_backend(backend):
         with torch.no_grad():
