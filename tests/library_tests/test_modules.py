@@ -7,7 +7,7 @@ from torch import nn
 
 from helpers import NATIVE, assert_near, device_of, perturbed, pyramid
 from weave_fusion import FUSIONS, NECKS, SS2D, WMF, FusionNode, WeaveBiFPN, WeaveFPN, WeavePANet, no_decay_parameters
-from weave_fusion.modules.node import downsample
+from weave_fusion.modules.resize import downsample
 
 WEAVEFACE_WITHOUT_NECK = 152_216
 

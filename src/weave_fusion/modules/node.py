@@ -9,27 +9,11 @@ from torch import Tensor, nn
 from weave_fusion.modules.fused import run_fused
 from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
 from weave_fusion.modules.layout import Device, in_format_of
+from weave_fusion.modules.resize import halves, is_finer, resized
 from weave_fusion.modules.wmf import WMF
 from weave_fusion.ops.checks import require_choice, require_compatible, require_map
 from weave_kernels.interface import WEIGHT_SUM_EPSILON
 from weave_kernels.layers import is_plain
-
-
-def upsample(x: Tensor, height: int, width: int) -> Tensor:
-    return F.interpolate(x, (height, width), mode="bilinear", align_corners=False)
-
-
-def _halves(x: Tensor, height: int, width: int) -> bool:
-    return -1 <= 2 * height - x.shape[2] <= 1 and -1 <= 2 * width - x.shape[3] <= 1
-
-
-def downsample(x: Tensor, height: int, width: int) -> Tensor:
-    """A 3x3 max pool of stride 2 over zero padding, where the size halves, rounded up or down; else an adaptive one."""
-    if not _halves(x, height, width):
-        return x if x.shape[2:] == (height, width) else F.adaptive_max_pool2d(x, (height, width))
-    rows, columns = 2 * height + 1 - x.shape[2], 2 * width + 1 - x.shape[3]
-    padded = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
-    return F.max_pool2d(padded, 3, 2)
 
 
 class FusionNode(nn.Module):
@@ -72,16 +56,15 @@ class FusionNode(nn.Module):
             )
         require_compatible(own=own, neighbour=neighbour)
         _, _, height, width = own.shape
-        is_finer = self.resize == "down" if self.resize else neighbour.shape[2] > height or neighbour.shape[3] > width
-        pools = bool(is_finer and _halves(neighbour, height, width))
-        if is_plain(fusion := self.fusion, WMF) and (pools or not is_finer or neighbour.shape == own.shape):
+        shrinks = self.resize == "down" if self.resize else is_finer(neighbour, height, width)
+        pools = bool(shrinks and halves(neighbour, height, width))
+        if is_plain(fusion := self.fusion, WMF) and (pools or not shrinks or neighbour.shape == own.shape):
             fused = run_fused(fusion, own, neighbour, self.input_weights, pools)
             if fused is not None:
                 return in_format_of(own, fused)
-        resized = (downsample if is_finer else upsample)(neighbour, height, width)
         positive = F.relu(self.input_weights)
         weights = positive / (positive.sum() + WEIGHT_SUM_EPSILON)
-        x1, x2 = weights[0] * own, weights[1] * resized
+        x1, x2 = weights[0] * own, weights[1] * resized(neighbour, height, width, self.resize)
         if isinstance(fusion, SumFusion):  # Its SiLU follows the sum.
             return fusion(x1, x2)
         return fusion(F.silu(x1), F.silu(x2))

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from weave_fusion.modules.layout import ChannelNorm, Device, as_map, as_tokens, channels_last, in_format_of
+from weave_fusion.ops import portable
 from weave_fusion.ops.checks import require_choice, require_map, require_positive
-from weave_fusion.ops.reference import state_dtype
+from weave_fusion.ops.reference import read_in_order, state_dtype
 from weave_fusion.ops.scan import MAX_STATES, scan
+from weave_fusion.ops.tracing import is_exported
 from weave_kernels.interface import ScanInputs
 
 Init = Literal["paper", "mamba"]
@@ -88,7 +90,24 @@ class SS2D(nn.Module):
 
     def _scan(self, u: Tensor) -> Tensor:
         """The sum of all directions."""
+        if is_exported():
+            return self._scan_for_export(u)
         return as_map(scan(self.scan_inputs(u))[0].flatten(1, 2).sum(2), u)
+
+    def _scan_for_export(self, u: Tensor) -> Tensor:
+        """Reorders u ahead of the projections: runtimes are slow to transpose, and those give three times as much."""
+        (batch, _, height, width), wide = u.shape, state_dtype(u)
+        pixels = u.permute(0, 2, 3, 1).unsqueeze(3)
+        steps = portable.to_steps(torch.cat([read_in_order(pixels, k, self.scans) for k in range(self.scans)], 2))
+        low_rank, B, C = (x @ steps for x in self.token_weight.split([self.rank, self.d_state, self.d_state], 1))
+        dt = portable.softplus((self.dt_weight @ low_rank).to(wide) + self.dt_bias.unsqueeze(2))
+        A = -self.A_log.to(wide).exp()
+        _, y = portable.in_steps(A.new_zeros(batch, *A.shape), A, dt, steps.to(wide), B.to(wide), C.to(wide))
+        total = self.skip.to(wide).sum(0) * as_tokens(u)
+        for k, steps in enumerate(y.split(1, 2)):
+            sequence = portable.from_steps(steps, height * width).reshape(batch, width, height, self.channels)
+            total = total + read_in_order(sequence, k, self.scans)
+        return as_map(total, u)
 
     def scan_inputs(self, u: Tensor) -> ScanInputs:
         """What each direction makes of a map."""

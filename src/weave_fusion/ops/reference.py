@@ -31,22 +31,25 @@ def advance(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tenso
 
 
 def token_by_token(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
-    """`advance` along the first axis of dt, u, B and C: the last state, and every output."""
+    """`advance` along the tokens of `[batch, tokens, groups, ...]` sequences: the last state, and every output."""
     outputs = []
-    for token in zip(dt, u, B, C, strict=True):
+    for token in zip(*(x.unbind(1) for x in (dt, u, B, C)), strict=True):
         state, y = advance(state, A, *token)
         outputs.append(y)
-    return state, torch.stack(outputs)
+    return state, torch.stack(outputs, 1)
+
+
+def read_in_order(x: Tensor, direction: int, directions: int) -> Tensor:
+    """`[batch, height, width, ...]` to `[batch, tokens, ...]`. Reading a `[width, height]` view of that undoes it."""
+    tokens = (x.transpose(1, 2) if directions == 4 and direction % 2 else x).flatten(1, 2)
+    return tokens.flip(1) if 2 * direction >= directions else tokens
 
 
 def to_sequences(x: Tensor, directions: int) -> Tensor:
     """`[batch, height, width, groups, ...]` to `[batch, tokens, groups, ...]`, each group in its order of reading."""
     if directions == 1:
         return x.flatten(1, 2)
-    maps = [x[:, :, :, k].transpose(1, 2) if directions == 4 and k % 2 else x[:, :, :, k] for k in range(directions)]
-    return torch.stack(
-        [m.flatten(1, 2).flip(1) if 2 * k >= directions else m.flatten(1, 2) for k, m in enumerate(maps)], 2
-    )
+    return torch.cat([read_in_order(group, k, directions) for k, group in enumerate(x.split(1, 3))], 2)
 
 
 def tokens_last(x: Tensor, directions: int) -> Tensor:
@@ -62,20 +65,22 @@ def in_mambas_layout(inputs: ScanInputs) -> list[Tensor]:
 
 
 def to_maps(x: Tensor, directions: int, height: int, width: int) -> Tensor:
-    """The inverse of `to_sequences`: reading the transposed map in the same way puts every token back."""
+    """The inverse of `to_sequences`."""
     batch, _, groups, size = x.shape
     return to_sequences(x.reshape(batch, width, height, groups, size), directions).reshape(
         batch, height, width, groups, size
     )
 
 
-def scan(inputs: ScanInputs, recurrence: Recurrence = token_by_token) -> tuple[Tensor, Tensor]:
+def scan(
+    inputs: ScanInputs, recurrence: Recurrence = token_by_token, softplus: Callable[[Tensor], Tensor] = F.softplus
+) -> tuple[Tensor, Tensor]:
     """The output, shaped like u, and the last state, both in float32 or wider."""
     u, delta, A, B, C, skip, bias = (x.to(state_dtype(inputs.u)) for x in inputs.tensors)
-    dt = F.softplus(delta + bias) if inputs.softplus else delta + bias
-    sequences = (to_sequences(x, inputs.directions).transpose(0, 1) for x in (dt, u, B, C))
+    dt = softplus(delta + bias) if inputs.softplus else delta + bias
+    sequences = (to_sequences(x, inputs.directions) for x in (dt, u, B, C))
     last, y = recurrence(A.new_zeros(u.shape[0], *A.shape), A, *sequences)
-    return to_maps(y.transpose(0, 1), inputs.directions, u.shape[1], u.shape[2]) + skip * u, last
+    return to_maps(y, inputs.directions, u.shape[1], u.shape[2]) + skip * u, last
 
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:

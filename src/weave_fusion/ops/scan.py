@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from weave_fusion.ops import backends, onnx
+from weave_fusion.ops import backends, portable
 from weave_fusion.ops.checks import require_one_device
 from weave_fusion.ops.operators import library, register
 from weave_fusion.ops.reference import state_dtype
+from weave_fusion.ops.tracing import is_exported
 from weave_kernels.interface import ScanInputs
 
 MAX_STATES = 256
@@ -39,8 +40,8 @@ _scan, _scan_backward = torch.ops.weave_fusion.scan, torch.ops.weave_fusion.scan
 
 def scan(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
     """The output and the last state, both in float32 or wider: a long memory can overflow float16."""
-    if torch.onnx.is_in_onnx_export():
-        return onnx.scan(inputs)
+    if is_exported():
+        return portable.scan(inputs)
     return _scan.default(backends.request.backend, *inputs)
 
 

@@ -1,0 +1,1 @@
+from hosts_tests.conftest import ultralytics  # noqa: F401

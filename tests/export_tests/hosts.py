@@ -1,0 +1,29 @@
+"""The hosts of the export matrix. Each builder gives a small swapped `Flat` model and an example of its input."""
+
+import torch
+
+from export_tests.formats import Flat
+from weave_fusion import swap_neck
+
+
+def torchvision_retinanet():
+    from torchvision.models.detection import RetinaNet
+    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+    backbone = resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d, returned_layers=[3, 4]
+    )
+    detector = swap_neck(RetinaNet(backbone, 2), divisor=8)
+    return Flat(detector, lambda model, images: model.backbone(images)), torch.randn(2, 3, 64, 96)
+
+
+def effdet():
+    from effdet import EfficientDet, get_efficientdet_config
+
+    config = get_efficientdet_config("efficientdet_d0")
+    config.update({"backbone_name": "test_efficientnet", "backbone_args": {}, "num_classes": 2})
+    config.update({"image_size": (64, 128), "max_level": 5, "num_levels": 3, "fpn_cell_repeats": 1})
+    return Flat(swap_neck(EfficientDet(config, pretrained_backbone=False))), torch.randn(2, 3, 64, 128)
+
+
+HOSTS = {"torchvision": torchvision_retinanet, "effdet": effdet}

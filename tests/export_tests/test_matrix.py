@@ -1,0 +1,46 @@
+"""Every host in every format and runtime, with its gates open, loaded where the library cannot be imported."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from matplotlib.cbook import get_sample_data
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+from export_tests.formats import QUICK_FORMATS, READ_ONNX, Flat, assert_files_compute, write_files
+from export_tests.hosts import HOSTS
+from helpers import perturbed
+from hosts_tests.support import calibrate, open_gates
+from weave_fusion import WMF, swap_neck
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_host(host, tmp_path):
+    model, images = HOSTS[host]()
+    calibrate(open_gates(model), images)
+    files = write_files(model, (images,), tmp_path, QUICK_FORMATS)
+    assert_files_compute(model, files, tmp_path, [(torch.randn_like(images),)], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "yolo11n-seg"])
+def test_ultralytics_own_exports(ultralytics, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photo = to_tensor(Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).resize((96, 96)))[None]
+    yolo = swap_neck(ultralytics.YOLO(f"{name}.yaml"))
+    calibrate(open_gates(yolo.model), torch.cat([photo, photo.flip(2), photo.mT, torch.rand(5, 3, 96, 96)]))
+
+    def export(**options):
+        return Path(yolo.export(imgsz=96, device="cpu", **options)).resolve()
+
+    onnx = export(format="onnx")
+    files = [(runtime, onnx) for runtime in READ_ONNX]
+    files += [("OpenVINO", export(format="openvino") / f"{name}.xml"), ("TorchScript", export(format="torchscript"))]
+    # The first output is the predictions, with a segmenter's prototypes.
+    assert_files_compute(Flat(yolo.model, lambda model, x: model(x)[0]), files, tmp_path, [(photo,)], 1e-3)
+
+
+def test_compiled_ahead_of_time(tmp_path):
+    wmf, maps = Flat(perturbed(WMF(8, d_state=4))), tuple(torch.randn(2, 1, 8, 4, 6))
+    files = write_files(wmf, maps, tmp_path, ["AOTInductor"])
+    assert_files_compute(wmf, files, tmp_path, [tuple(torch.randn(2, 1, 8, 4, 6))])
