@@ -13,12 +13,12 @@ from benchmarks.harness import Work, report, time_side_by_side
 from benchmarks.models import TRAINING_SIZE, VGA, training_batch, training_step
 from benchmarks.neck import pyramid
 from benchmarks.weaveface_network import images
+from weave_fusion import DCNv3
 from weave_kernels.cpu.launch import Kernel, Share, kernel
 from weave_kernels.cpu.memory import empty
 from weave_kernels.cpu.simd import QUAD, Pointer, load, load_quad
+from weave_kernels.interface import GATE_SIZE, GROUP_WIDTH, POINTS
 from weaveface import WeaveFace
-from weaveface.kernels import GATE_SIZE, GROUP_WIDTH, POINTS
-from weaveface.model.deformable import DCNv3
 
 ROUNDS = 200_000
 # Multiplications in one value of each function.

@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from weave_kernels.cpu import guards
+
+guards.ENABLED = True
 SHARED = Path(__file__).parents[2] / "shared"
 
 if not torch.cuda.is_available() and find_spec("triton"):
@@ -21,6 +24,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Otherwise a broken kernel would pass its tests on the portable back end.
+    config.addinivalue_line("filterwarnings", "error::weave_fusion.KernelWarning")
 
 
 def pytest_runtest_setup(item):
@@ -40,8 +48,7 @@ def shared():
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """In this mode PyTorch fills uninitialised memory with NaN, so an element that a kernel skips shows."""
-    for limit in ("MOST_RETAINED", "MOST_RECYCLED"):
-        monkeypatch.setattr(f"weave_kernels.cpu.memory.{limit}", 0)
+    monkeypatch.setattr("weave_kernels.cpu.memory.MOST_RETAINED", 0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -14,7 +14,12 @@ def needs(package):
 
 # Without a GPU, Triton's kernels run in its interpreter.
 KERNELS = ["cpu", pytest.param("triton", marks=needs("triton"))]
-BACKENDS = [*KERNELS, "reference", pytest.param("mamba_ssm", marks=[pytest.mark.gpu, needs("selective_scan_cuda")])]
+BACKENDS = [
+    *KERNELS,
+    "portable",
+    "reference",
+    pytest.param("mamba_ssm", marks=[pytest.mark.gpu, needs("selective_scan_cuda")]),
+]
 NATIVE = ["cpu", pytest.param("triton", marks=pytest.mark.gpu)]
 
 
@@ -47,23 +52,15 @@ def perturbed(module):
     return module
 
 
-def layer_by_layer(module):
-    """Keeps every WMF in the module off its fused kernels, as a hook on any inner layer does."""
-    for layer in module.modules():
-        if isinstance(layer, nn.LayerNorm):
-            layer.register_forward_hook(lambda *_: None)
-    return module
-
-
 class Recorder(TorchDispatchMode):
-    """Notes the calls of one library's operators."""
+    """Notes the calls of our operators."""
 
-    def __init__(self, namespace="weave_fusion"):
+    def __init__(self):
         super().__init__()
-        self.namespace, self.calls = namespace, []
+        self.calls = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == self.namespace:
+        if operator.namespace == "weave_fusion":
             self.calls.append((operator, args))
         return operator(*args, **kwargs or {})
 

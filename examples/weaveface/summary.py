@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from weaveface.model.deformable import POINTS, DCNv3
+from weave_fusion import DCNv3
 from weaveface.model.network import WeaveFace
 from weaveface.settings import Config, require_range
 
@@ -43,7 +43,7 @@ def stage_costs(network: WeaveFace, width: int, height: int) -> dict[str, Cost]:
     sampling: Counter[str] = Counter()
 
     def count_sampling(_: nn.Module, inputs: tuple[Tensor]) -> None:
-        sampling[name] += POINTS * inputs[0].numel()
+        sampling[name] += DCNv3.points * inputs[0].numel()
 
     for module in network.modules():
         if isinstance(module, DCNv3):

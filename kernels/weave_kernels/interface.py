@@ -1,23 +1,34 @@
-"""What a back end is given. Its functions fill outputs that the caller has made, and never see an empty input.
+"""What each kernel is given. A back end's module has these functions for an operator `name`:
 
-    scan_forward(inputs, y, last)
-    scan_backward(inputs, dy, dlast, gradients)
+    name_forward(inputs, *outputs, *saved)
+    name_backward(inputs, *saved, *output_gradients, gradients)
 
-Inputs may have any strides. Outputs are float32, and `gradients` follows `inputs.tensors`. Each output is contiguous
-or, with 1 direction only, has its tokens last in memory.
+They fill tensors that the caller has made, size their own scratch memory, and never see an empty input. `gradients`
+has one float32 tensor for each differentiable input; those of a table are flattened and joined. Tables are contiguous.
 
-    node_forward(inputs, out, moments, kept)
-    node_backward(inputs, moments, kept, dout, down, dneighbour, dweights)
-
-Maps are channels-last, and all else is contiguous. `moments` is the mean and the variance of the two BatchNorms'
-channels, `[2, 3 * scanned]`, and is filled only along with `kept`, which holds what the backward pass does not
-recompute. `dweights` is the gradients of `inputs.weights`, flattened and joined.
+    operator    outputs    saved           inputs
+    scan        y, last                    Any strides. Outputs are contiguous or, with 1 direction, tokens last.
+    node        out        moments, kept   Channels-last maps. `moments` is filled only if the inputs' `measures`.
+    deform      out                        Contiguous, as for the next two.
+    sample      out
+    attend      out                        It has no backward pass.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import torch
 from torch import Tensor
+
+from weave_kernels.tables import table
+
+WEIGHT_SUM_EPSILON = 1e-4
+CPU_TILE = 32  # tokens
+WIDEST_VECTOR = 16
+POINTS = 9  # that DCNv3 samples
+GROUP_WIDTH = 16
+GATE_SIZE = 7  # of CBAM's convolution
+MOST_SAMPLED_PIXELS = 2**24  # Of a map with its border, since the CPU's kernels count them in float32.
 
 
 class ScanInputs(NamedTuple):
@@ -33,50 +44,84 @@ class ScanInputs(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self[:-2]
+        return self.u, self.delta, self.A, self.B, self.C, self.skip, self.bias
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "ScanInputs":
         u, delta, A, B, C, skip, bias = tensors
         return ScanInputs(u, delta, A, B, C, skip, bias, self.softplus, self.directions)
 
 
-WEIGHT_SUM_EPSILON = 1e-4
-CPU_TILE = 32  # tokens
+class NodeSizes(NamedTuple):
+    channels: int
+    scans: int
+    scanned: int
+    states: int
+    rank: int
+    weighted: bool  # A bare WMF neither weights nor activates its inputs.
 
 
+@table
 class NodeWeights(NamedTuple):
-    input_weights: Tensor  # A node's two. A bare WMF has none, and neither weights nor activates its inputs.
-    norm_gain: Tensor
-    norm_shift: Tensor
-    in_proj: Tensor
-    in_bn_gain: Tensor
-    in_bn_shift: Tensor
-    conv: Tensor
-    conv_bias: Tensor
-    token_proj: Tensor
-    dt_proj: Tensor
-    dt_bias: Tensor
-    A_log: Tensor
-    skip: Tensor
-    out_norm_gain: Tensor
-    out_norm_shift: Tensor
-    out_proj: Tensor
-    out_bn_gain: Tensor
-    out_bn_shift: Tensor
-    mix: Tensor
-    mix_bias: Tensor
+    input_weights: Annotated[Tensor, lambda s: (2 if s.weighted else 0,)]
+    norm_gain: Annotated[Tensor, lambda s: (s.channels,)]
+    norm_shift: Annotated[Tensor, lambda s: (s.channels,)]
+    in_proj: Annotated[Tensor, lambda s: (2 * s.scanned, s.scanned, 1, 1)]
+    in_bn_gain: Annotated[Tensor, lambda s: (2 * s.scanned,)]
+    in_bn_shift: Annotated[Tensor, lambda s: (2 * s.scanned,)]
+    conv: Annotated[Tensor, lambda s: (s.scanned, 1, 3, 3)]
+    conv_bias: Annotated[Tensor, lambda s: (s.scanned,)]
+    token_proj: Annotated[Tensor, lambda s: (s.scans, s.rank + 2 * s.states, s.scanned)]
+    dt_proj: Annotated[Tensor, lambda s: (s.scans, s.scanned, s.rank)]
+    dt_bias: Annotated[Tensor, lambda s: (s.scans, s.scanned)]
+    A_log: Annotated[Tensor, lambda s: (s.scans, s.scanned, s.states)]
+    skip: Annotated[Tensor, lambda s: (s.scans, s.scanned)]
+    out_norm_gain: Annotated[Tensor, lambda s: (s.scanned,)]
+    out_norm_shift: Annotated[Tensor, lambda s: (s.scanned,)]
+    out_proj: Annotated[Tensor, lambda s: (s.scanned, s.scanned, 1, 1)]
+    out_bn_gain: Annotated[Tensor, lambda s: (s.scanned,)]
+    out_bn_shift: Annotated[Tensor, lambda s: (s.scanned,)]
+    mix: Annotated[Tensor, lambda s: (s.channels, 2 * s.channels, 1, 1)]
+    mix_bias: Annotated[Tensor, lambda s: (s.channels,)]
 
 
+@table
 class Moments(NamedTuple):
-    in_mean: Tensor
-    in_variance: Tensor
-    out_mean: Tensor
-    out_variance: Tensor
+    in_mean: Annotated[Tensor, lambda s: (2 * s.scanned,)]
+    in_variance: Annotated[Tensor, lambda s: (2 * s.scanned,)]
+    out_mean: Annotated[Tensor, lambda s: (s.scanned,)]
+    out_variance: Annotated[Tensor, lambda s: (s.scanned,)]
 
     @classmethod
     def viewing(cls, moments: Tensor) -> "Moments":
+        """Of `[2, 3 * scanned]`: the means, then the variances."""
         split = moments.shape[1] // 3 * 2
         return cls(moments[0, :split], moments[1, :split], moments[0, split:], moments[1, split:])
+
+
+def plane_shapes(sizes: NodeSizes, pixels: int, multiple: int = 1) -> dict[str, tuple[int, int]]:
+    """The rows and columns of what a node keeps for its backward pass. A pixel is two tokens."""
+    counts = (sizes.channels, sizes.scanned, sizes.channels - sizes.scanned)
+    channels, scanned, passed = (round_up(count, multiple) for count in counts)
+    return {
+        "entered": (2 * pixels, 2 * scanned),  # The scan's input, then its gate, both before BatchNorm.
+        "passed": (2 * pixels, passed),
+        "y": (2 * pixels, scanned),  # The sum of the scans.
+        "projected": (2 * pixels, scanned),
+        "mixed": (pixels, channels),
+    }
+
+
+def checkpoint_floats(tokens: int, groups: int, channels: int, states: int) -> int:
+    """Room for a CPU scan's state before each tile of one image's tokens."""
+    return groups * ceil_div(tokens, CPU_TILE) * round_up(channels, WIDEST_VECTOR) * round_up(states, 4)
+
+
+def kept_floats(own: Tensor, sizes: NodeSizes) -> int:
+    """The planes, with room to pad their rows to whole vectors; on a CPU, then the scan's checkpoints."""
+    batch, _, height, width = own.shape
+    planes = sum(rows * columns for rows, columns in plane_shapes(sizes, height * width, WIDEST_VECTOR).values())
+    checkpoints = checkpoint_floats(2 * height * width, sizes.scans, sizes.scanned, sizes.states) if own.is_cpu else 0
+    return batch * (planes + checkpoints)
 
 
 class Epsilons(NamedTuple):
@@ -90,21 +135,95 @@ class NodeInputs(NamedTuple):
     own: Tensor  # [batch, channels, height, width]
     neighbour: Tensor  # Resized bilinearly, or pooled to half its size.
     weights: NodeWeights
-    running: Moments | None  # None to normalise with the batch's own.
+    running: Moments
     epsilons: Epsilons
     pools: bool
+    measures: bool  # To normalise with the batch's own moments.
+    kept: int  # 0, or `kept_floats`. Inductor's disk cache sees an operator's arguments, but not its code.
+    dtype: torch.dtype  # Of the output.
+
+    @property
+    def sizes(self) -> NodeSizes:
+        weights = self.weights
+        scans, scanned, states = weights.A_log.shape
+        weighted = weights.input_weights.numel() > 0
+        return NodeSizes(self.own.shape[1], scans, scanned, states, weights.dt_proj.shape[2], weighted)
+
+    def moments_in_use(self, measured: Tensor) -> Moments:
+        return Moments.viewing(measured) if self.measures else self.running
 
 
-def kept_widths(channels: int, scanned: int) -> tuple[int, ...]:
-    """Floats per pixel of in_proj's output, the passed channels, the summed scan, out_proj's and the mix's output.
-
-    There is room to pad rows to whole vectors.
-    """
-    wide, narrow, passed = ((count + 15) // 16 * 16 for count in (channels, scanned, channels - scanned))
-    return 4 * narrow, 2 * passed, 2 * narrow, 2 * narrow, wide
+class DeformableSizes(NamedTuple):
+    channels: int
+    out_channels: int
 
 
-def checkpoint_floats(batch: int, tokens: int, groups: int, channels: int, states: int) -> int:
-    """Room for a CPU scan's state before each tile of tokens. On a CPU, `kept` ends with it."""
-    per_state = ((channels + 15) // 16 * 16) * ((states + 3) // 4 * 4)
-    return batch * groups * ((tokens + CPU_TILE - 1) // CPU_TILE) * per_state
+@table
+class DeformableWeights(NamedTuple):
+    input_proj: Annotated[Tensor, lambda s: (s.channels, s.channels)]
+    input_bias: Annotated[Tensor, lambda s: (s.channels,)]
+    conv: Annotated[Tensor, lambda s: (s.channels, 1, 3, 3)]
+    conv_bias: Annotated[Tensor, lambda s: (s.channels,)]
+    norm_gain: Annotated[Tensor, lambda s: (s.channels,)]
+    norm_shift: Annotated[Tensor, lambda s: (s.channels,)]
+    offset: Annotated[Tensor, lambda s: (s.channels // GROUP_WIDTH * POINTS * 2, s.channels)]
+    offset_bias: Annotated[Tensor, lambda s: (s.channels // GROUP_WIDTH * POINTS * 2,)]
+    mask: Annotated[Tensor, lambda s: (s.channels // GROUP_WIDTH * POINTS, s.channels)]
+    mask_bias: Annotated[Tensor, lambda s: (s.channels // GROUP_WIDTH * POINTS,)]
+    output_proj: Annotated[Tensor, lambda s: (s.out_channels, s.channels)]  # With any narrowing folded in.
+    output_bias: Annotated[Tensor, lambda s: (s.out_channels,)]
+
+
+class DeformInputs(NamedTuple):
+    x: Tensor  # [batch, height, width, channels]
+    weights: DeformableWeights
+    epsilon: float
+
+    @property
+    def sizes(self) -> DeformableSizes:
+        return DeformableSizes(self.x.shape[3], self.weights.output_proj.shape[0])
+
+
+@table
+class SampleInputs(NamedTuple):
+    """Its sizes are `(batch, height, width, groups)`."""
+
+    values: Annotated[Tensor, lambda s: (*s, GROUP_WIDTH)]
+    offsets: Annotated[Tensor, lambda s: (*s, POINTS, 2)]
+    logits: Annotated[Tensor, lambda s: (*s, POINTS)]
+
+
+class AttentionSizes(NamedTuple):
+    channels: int
+    hidden: int
+
+
+@table
+class AttentionWeights(NamedTuple):
+    first: Annotated[Tensor, lambda s: (s.hidden, s.channels)]
+    first_bias: Annotated[Tensor, lambda s: (s.hidden,)]
+    second: Annotated[Tensor, lambda s: (s.channels, s.hidden)]
+    second_bias: Annotated[Tensor, lambda s: (s.channels,)]
+    conv: Annotated[Tensor, lambda _: (1, 2, GATE_SIZE, GATE_SIZE)]
+    norm_gain: Annotated[Tensor, lambda _: (1,)]
+    norm_shift: Annotated[Tensor, lambda _: (1,)]
+    mean: Annotated[Tensor, lambda _: (1,)]
+    variance: Annotated[Tensor, lambda _: (1,)]
+
+
+class AttendInputs(NamedTuple):
+    x: Tensor  # [batch, height, width, channels]
+    weights: AttentionWeights
+    epsilon: float
+
+    @property
+    def sizes(self) -> AttentionSizes:
+        return AttentionSizes(self.x.shape[3], self.weights.first.shape[0])
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import BACKENDS, NATIVE, assert_near, device_of, layer_by_layer, perturbed, pyramid
-from weave_fusion import FUSIONS, NECKS, SS2D, Deweave, FusionNode, Weave, use_backend
+from helpers import BACKENDS, NATIVE, assert_near, device_of, perturbed, pyramid
+from weave_fusion import FUSIONS, NECKS, SS2D, Deweave, FusionNode, Weave, use_backend, use_fast_path
 
 
 class Case(nn.Module):
@@ -211,9 +211,9 @@ def test_flops_grow_with_the_batch(case):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("prepare", [lambda case: case, layer_by_layer], ids=["fused", "layer by layer"])
-def test_flops_are_the_papers_on_every_backend(backend, prepare):
-    case = prepare(Case("weave", device=device_of(backend)))
+@pytest.mark.parametrize("fast", [True, False], ids=["fused", "layer by layer"])
+def test_flops_are_the_papers_on_every_backend(backend, fast):
+    case = use_fast_path(Case("weave", device=device_of(backend)), fast)
     channels, scanned, states, rank, scans = 8, 4, 16, 1, 2
     per_token = scanned * (3 * scanned + 9 + scans * (2 * rank + 2 * states + 5 * states + 1))
     with use_backend(backend):

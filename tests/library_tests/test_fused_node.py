@@ -16,11 +16,10 @@ from helpers import (
     assert_near,
     device_of,
     is_interpreted,
-    layer_by_layer,
     perturbed,
     pyramid,
 )
-from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend
+from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend, use_fast_path
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -187,7 +186,7 @@ def test_opcheck(training):
 
 def test_the_default_call_is_fused():
     assert operators(WeaveBiFPN([4, 4, 4], 8, 1), pyramid([4, 4, 4], 5, 6)) == ["weave_fusion::node"] * 4
-    assert operators(layer_by_layer(WMF(8)), *torch.randn(2, 1, 8, 2, 2)) == ["weave_fusion::scan"]
+    assert operators(use_fast_path(WMF(8), False), *torch.randn(2, 1, 8, 2, 2)) == ["weave_fusion::scan"]
 
 
 def test_a_compiled_call_is_fused_and_an_exported_one_is_not():
@@ -240,18 +239,22 @@ def test_every_change_of_the_module_shows_at_once(backend, change):
     with torch.no_grad():
         after = wmf.eval()(*maps)
         assert not torch.allclose(after, before, atol=1e-4)
-        assert_near(after, layer_by_layer(wmf)(*maps))
+        assert_near(after, use_fast_path(wmf, False)(*maps))
 
 
 def test_weights_that_do_not_fit_never_reach_the_kernels():
     wmf, maps = WMF(8), torch.randn(2, 1, 8, 2, 2)
-    with pytest.raises(ValueError, match=r"float16, but WMF's weights are torch\.float32"):
+    with pytest.raises(ValueError, match=r"float16, but the weights are torch\.float32"):
         wmf(*maps.half())
     with pytest.raises(ValueError, match=r"one device, not on cpu and meta"):
         WMF(8, device="meta").eval()(*maps)
-    wmf.mix = nn.Conv2d(16, 4, 1)
-    with pytest.raises(ValueError, match=r"mix must be 128 values.*\[4, 16, 1, 1\]"):
+    with Recorder() as recorder:
         wmf(*maps)
+    ((operator, arguments),) = recorder.calls
+    for index, parameter in enumerate(operator._schema.arguments):
+        if torch.is_tensor(x := arguments[index]) and x.numel() and parameter.name != "own":
+            with pytest.raises(ValueError, match=r"must have shape|do not fit together"):
+                operator(*arguments[:index], torch.cat((x, x)), *arguments[index + 1 :])
 
 
 @pytest.mark.gpu

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from weave_fusion import FUSIONS, NECKS
+from weave_fusion.modules.deformable import deformable_sample
 from weaveface import Config, InputError, WeaveFace
 from weaveface.authors import from_authors_state
 from weaveface.model.anchors import decode_boxes, decode_landmarks, encode_boxes, encode_landmarks, make_anchors
-from weaveface.model.deformable import deformable_sample
 from weaveface.model.pixels import Normalize
 from weaveface.summary import stage_costs
 from weaveface_tests.helpers import relative_error, run

@@ -4,7 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from weaveface.model.deformable import DCNv3
+from weave_fusion import DCNv3
 from weaveface.model.layers import conv_norm
 
 

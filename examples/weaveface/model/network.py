@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from weave_fusion import NECKS
+from weave_fusion import NECKS, ResidualCBAM
 from weaveface.errors import InputError
 from weaveface.model.anchors import SIDES, decode_boxes, decode_landmarks, make_anchors
-from weaveface.model.attention import ResidualCBAM
 from weaveface.model.backbones import build_backbone
 from weaveface.model.context import CCPM, ShuffleBlock
 from weaveface.model.pixels import Normalize

@@ -9,11 +9,8 @@ import math
 import torch
 from torch import nn
 
-from weave_fusion import WMF
-from weaveface.kernels import POINTS
-from weaveface.model.attention import ResidualCBAM
+from weave_fusion import WMF, DCNv3, ResidualCBAM
 from weaveface.model.backbones import Residual
-from weaveface.model.deformable import DCNv3
 from weaveface.model.network import HEAD_WIDTHS, WeaveFace
 
 FIRST_SCORE = 0.01
@@ -35,7 +32,7 @@ def _pass_through(wmf: WMF) -> None:
 
 
 def _sample_in_place(layer: DCNv3) -> None:
-    layer.mask.bias.view(-1, POINTS)[:, POINTS // 2] = CENTRE_LOGIT
+    layer.mask.bias.view(-1, layer.points)[:, layer.points // 2] = CENTRE_LOGIT
     layer.output_proj.weight.copy_(nn.init.orthogonal_(layer.input_proj.weight).T)
     if isinstance(layer.narrow, nn.Linear):
         nn.init.orthogonal_(layer.narrow.weight)

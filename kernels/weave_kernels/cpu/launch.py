@@ -5,72 +5,49 @@ cores with PyTorch's. `torch_parallel_for`, of PyTorch's stable C interface, has
 """
 
 import ctypes
-import hashlib
 import struct
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple, get_type_hints
 
 import numba
 import torch
 from numba.core import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-from weave_kernels.cpu.runtime import FLUSH_DENORMALS, new_arena, release, swap_float_mode
+import weave_kernels
+from weave_kernels import interface
+from weave_kernels.cpu import guards
+from weave_kernels.cpu.arguments import numba_type, struct_format, to_words
+from weave_kernels.cpu.runtime import FLUSH_DENORMALS, is_intact, new_arena, release, swap_float_mode
 from weave_kernels.cpu.simd import Pointer, inline, pointer_type, subroutine
-
-_SCALARS = {
-    int: types.int64,
-    bool: types.int64,
-    float: types.float64,
-    Pointer: pointer_type,
-    torch.Tensor: pointer_type,
-}
 
 _parallel_for = ctypes.CDLL(
     str(next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd]*")))
 ).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
+_compile = partial(numba.cfunc, "void(int64, int64, voidptr)", error_model="numpy", _nrt=False)
+
+ceil_div, round_up = inline(interface.ceil_div), inline(interface.round_up)
 
 
-def _fingerprint(body: Callable[..., None]) -> str:
-    """Numba's cache would notice an edit only to this file, not to the functions that a kernel calls."""
-    sources = sorted({*Path(__file__).parents[1].rglob("*.py"), *Path(body.__code__.co_filename).parent.glob("*.py")})
-    code = b"".join(path.read_bytes() for path in sources if path.parent.name != "triton")
-    return hashlib.sha256(code).hexdigest()[:12]
+class Share(NamedTuple):
+    """The items that one worker takes, and the arena for its scratch memory."""
 
-
-def _numba_type(annotation: Any) -> Any:
-    if annotation in _SCALARS:
-        return _SCALARS[annotation]
-    return types.BaseTuple.from_types([_numba_type(field) for field in get_type_hints(annotation).values()], annotation)
-
-
-def _formats(kind: Any) -> str:
-    if isinstance(kind, types.BaseTuple):
-        return "".join(map(_formats, kind))
-    return "d" if kind == types.float64 else "q"
-
-
-def flatten(values: tuple[Any, ...]) -> list[float]:
-    """Arguments as the words that a kernel reads. Several launches can share the result, in place of the tuple."""
-    words: list[float] = []
-    for value in values:
-        kind = type(value)
-        if kind is int or kind is bool or kind is float:
-            words.append(value)
-        elif isinstance(value, torch.Tensor):
-            words.append(value.data_ptr())
-        else:
-            words += value if kind is list else flatten(value)
-    return words
+    worker: int
+    first: int
+    stop: int
+    arena: Pointer
 
 
 def _launch_type(body: Callable[..., None]) -> Any:
-    """The number of items and of workers, then the body's arguments."""
+    """The number of items and of workers, where the workers report faults, and the body's arguments."""
     _share, *parameters, _result = get_type_hints(body).values()
-    return types.Tuple([types.int64, types.int64, types.Tuple([_numba_type(kind) for kind in parameters])])
+    return types.Tuple([types.int64, types.int64, pointer_type, types.Tuple([*map(numba_type, parameters)])])
 
 
 @intrinsic
@@ -83,57 +60,66 @@ def _read_launch(_: Any, address: Any, body: Any) -> Any:
     return launch(address, body), emit
 
 
-class Share(NamedTuple):
-    """The items that one worker takes, and the arena for its scratch memory."""
+_Faults = ctypes.c_float * 2
+_OUT_OF_MEMORY, _STRAY_WRITE = range(2)
+_body: Any = None  # Each kernel has a copy of `_run_workers` with its own.
 
-    worker: int
-    first: int
-    stop: int
-    arena: Pointer
+
+def _run_workers(first: int, stop: int, address: int) -> None:
+    items, workers, faults, arguments = _read_launch(address, _body)
+    mode, arena = swap_float_mode(FLUSH_DENORMALS), new_arena()
+    for worker in range(first, stop):
+        given = (Share(worker, worker * items // workers, (worker + 1) * items // workers, arena), *arguments)
+        try:
+            _body(*given)
+        except Exception:  # Only `zeros` raises.
+            faults[_OUT_OF_MEMORY] = 1.0
+        release(arena)
+    if not is_intact(arena):
+        faults[_STRAY_WRITE] = 1.0
+    swap_float_mode(mode)
 
 
 class Kernel:
     """Made from `body(share, *arguments)`, whose annotations give the arguments' types.
 
-    These may be int, bool, float, `Pointer` or `Tensor` (a float32 CPU tensor), and named tuples of those.
+    These may be int, bool, float, `Pointer` or `Tensor`, and named tuples of those. A pointer is given as a float32
+    tensor on the CPU, an `Address` in one, or None.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._body, self.name = body, body.__name__
-        self._pack = struct.Struct(_formats(_launch_type(body))).pack
+        self._body, self.name, launch = body, body.__name__, _launch_type(body)
+        self._parameters, self._pack = launch[3], struct.Struct(struct_format(launch)).pack
 
     @cached_property
     def compiled(self) -> Any:
-        body = self._body
-
-        def run_workers(first: int, stop: int, address: int) -> None:
-            items, workers, arguments = _read_launch(address, body)
-            mode, arena = swap_float_mode(FLUSH_DENORMALS), new_arena()
-            for worker in range(first, stop):
-                body(Share(worker, worker * items // workers, (worker + 1) * items // workers, arena), *arguments)
-                release(arena)
-            swap_float_mode(mode)
-
-        run_workers.__qualname__ = f"{body.__module__}.{body.__name__}.{_fingerprint(body)}"
-        return numba.cfunc("void(int64, int64, voidptr)", cache=True, error_model="numpy", _nrt=False)(run_workers)
+        # Not a closure: Numba's key for one is its pickle, which depends on whether the source had a .pyc file.
+        function = FunctionType(_run_workers.__code__, globals() | {"_body": self._body})
+        # Numba itself would notice an edit only to this file, not to the functions that a kernel calls.
+        function.__qualname__ = f"{self._body.__module__}.{self.name}.{weave_kernels.FINGERPRINT_AT_IMPORT}"
+        is_ours = self._body.__module__.startswith(f"{weave_kernels.__name__}.")
+        if is_ours and weave_kernels.fingerprint() == weave_kernels.FINGERPRINT_AT_IMPORT:
+            with suppress(Exception):  # A damaged cache raises whatever its unpickling does.
+                return _compile(cache=True)(function)
+            with suppress(Exception):  # There may be nowhere to write one.
+                FunctionCache(function).flush()
+                return _compile(cache=True)(function)
+        return _compile()(function)
 
     def __call__(self, items: int, *arguments: Any) -> None:
         """Shares `range(items)` among PyTorch's threads."""
-        workers = min(items, torch.get_num_threads())
-        launch = self._pack(items, workers, *flatten(arguments))
+        workers, faults = min(items, torch.get_num_threads()), _Faults()
+        guarded = guards.Guarded() if guards.ENABLED else None
+        launch = self._pack(items, workers, ctypes.addressof(faults), *to_words(self._parameters, arguments, guarded))
         if _parallel_for(0, workers, 1, self.compiled.address, launch):
             raise RuntimeError(f"PyTorch could not run the kernel {self.name} on its threads")
+        if faults[_OUT_OF_MEMORY]:
+            raise MemoryError(f"the kernel {self.name} could not allocate its scratch memory")
+        if faults[_STRAY_WRITE]:
+            raise guards.StrayWriteError(f"the kernel {self.name} wrote outside its scratch memory")
+        if guarded:
+            guarded.finish(self.name)
 
 
 def kernel(body: Callable[..., None]) -> Kernel:
     return Kernel(subroutine(body))
-
-
-@inline
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
-
-
-@inline
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple

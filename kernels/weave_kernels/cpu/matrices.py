@@ -1,9 +1,13 @@
 """Small matrices whose rows are padded with zeros to whole vectors: copies, products and sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from torch import Tensor
+
 from weave_kernels.cpu.launch import round_up
+from weave_kernels.cpu.memory import Address, workspace
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import (
     FLOATS_PER_LINE,
@@ -22,6 +26,19 @@ from weave_kernels.cpu.tiles import add_some, copy, load_some, transpose
 class Matrix(NamedTuple):
     data: Pointer
     pitch: int
+
+
+def lay_out(shapes: Mapping[str, tuple[int, int]], block: Tensor | None = None) -> dict[str, Matrix]:
+    """On the host: a matrix for each name's rows and pitch, one after the other in `block` or in the workspace."""
+    spans = list(pairwise(accumulate((rows * pitch for rows, pitch in shapes.values()), initial=0)))
+    _, end = spans[-1]
+    block = workspace(end) if block is None else block
+    if block.numel() < end:
+        raise ValueError(f"{', '.join(shapes)} take {end} floats, but there is room for {block.numel()}")
+    return {
+        name: Matrix(Address(block, span[0], span), pitch)
+        for (name, (_, pitch)), span in zip(shapes.items(), spans, strict=True)
+    }
 
 
 @inline

@@ -1,17 +1,30 @@
 """What a kernel's thread needs from the system: scratch memory, and a floating-point mode."""
 
+import math
 from typing import Any
 
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 
-from weave_kernels.cpu.simd import INT32, INT64, PointerType, call, instruction, pointer_type
+from weave_kernels.cpu.memory import FLOAT
+from weave_kernels.cpu.simd import (
+    FLOATS_PER_LINE,
+    INT32,
+    INT64,
+    Pointer,
+    PointerType,
+    call,
+    inline,
+    instruction,
+    pointer_type,
+    subroutine,
+)
 
 # A decaying state spends long among the denormals, each of which costs some processors a hundred cycles.
 FLUSH_DENORMALS = 0x9FC0
 
 _IS_X86 = binding.get_process_triple().startswith("x86_64")
-_LINE = 64
+_LINE = FLOATS_PER_LINE
 _BYTES = cgutils.voidptr_t
 _FLOATS = ir.FloatType().as_pointer()
 
@@ -27,35 +40,72 @@ def swap_float_mode(builder: Any, mode: Any) -> Any:
     return builder.zext(builder.load(old), INT64)
 
 
-def _link(builder: Any, address: Any) -> Any:
-    return builder.bitcast(address, _BYTES.as_pointer())
+# An arena is a list of blocks. Each is a line with its header, a line of NaNs, the floats, and another line of NaNs.
+# These are the 64-bit words of a header. The arena itself has the first, and then a count of overwritten NaNs.
+_NEXT, _ALLOCATION, _COUNT = range(3)
+_DAMAGE = 1
+
+
+@instruction(types.int64, PointerType, types.Integer)
+def _word(builder: Any, header: Any, index: Any) -> Any:
+    return builder.load(builder.gep(builder.bitcast(header, INT64.as_pointer()), [index]))
+
+
+@instruction(types.none, PointerType, types.Integer, types.Integer)
+def _set_word(builder: Any, header: Any, index: Any, value: Any) -> None:
+    builder.store(value, builder.gep(builder.bitcast(header, INT64.as_pointer()), [index]))
+
+
+@instruction(pointer_type, types.Integer)
+def _at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _FLOATS)
+
+
+@instruction(types.int64, types.Integer)
+def _allocate(builder: Any, floats: Any) -> Any:
+    return builder.ptrtoint(call(builder, "calloc", _BYTES, floats, INT64(FLOAT)), INT64)
+
+
+@instruction(types.none, types.Integer)
+def _free(builder: Any, address: Any) -> None:
+    call(builder, "free", ir.VoidType(), builder.inttoptr(address, _BYTES))
 
 
 @instruction(pointer_type)
 def new_arena(builder: Any) -> Any:
-    """The head of a list of blocks, each of which starts with the address of the next."""
-    return builder.bitcast(cgutils.alloca_once_value(builder, _BYTES(None)), _FLOATS)
+    return builder.bitcast(cgutils.alloca_once_value(builder, ir.ArrayType(INT64, 2)(None)), _FLOATS)
 
 
-@instruction(pointer_type, PointerType, types.Integer)
-def zeros(builder: Any, arena: Any, count: Any) -> Any:
+@subroutine
+def zeros(arena: Pointer, count: int) -> Pointer:
     """`count` zeros from the start of a cache line, until the arena is released. For tiles, not for whole maps."""
-    block = call(builder, "calloc", _BYTES, builder.add(count, INT64(_LINE)), INT64(4))
-    builder.store(builder.load(_link(builder, arena)), _link(builder, block))
-    builder.store(block, _link(builder, arena))
-    next_line = builder.and_(builder.add(builder.ptrtoint(block, INT64), INT64(_LINE)), INT64(-_LINE))
-    return builder.inttoptr(next_line, _FLOATS)
+    allocation = _allocate(count + 4 * _LINE)
+    if allocation == 0:
+        raise MemoryError
+    start = (allocation + FLOAT * _LINE) & -(FLOAT * _LINE)
+    header = _at(start)
+    _set_word(header, _NEXT, _word(arena, _NEXT))
+    _set_word(header, _ALLOCATION, allocation)
+    _set_word(header, _COUNT, count)
+    _set_word(arena, _NEXT, start)
+    for index in range(_LINE):
+        header[_LINE + index] = header[2 * _LINE + count + index] = math.nan
+    return header + 2 * _LINE
 
 
-@instruction(types.none, PointerType)
-def release(builder: Any, arena: Any) -> None:
-    test, free, done = (builder.append_basic_block(name) for name in ("test", "free", "done"))
-    builder.branch(test)
-    builder.position_at_end(test)
-    block = builder.load(_link(builder, arena))
-    builder.cbranch(cgutils.is_null(builder, block), done, free)
-    builder.position_at_end(free)
-    builder.store(builder.load(_link(builder, block)), _link(builder, arena))
-    call(builder, "free", ir.VoidType(), block)
-    builder.branch(test)
-    builder.position_at_end(done)
+@subroutine
+def release(arena: Pointer) -> None:
+    while _word(arena, _NEXT):
+        header, damage = _at(_word(arena, _NEXT)), _word(arena, _DAMAGE)
+        for zone in (header + _LINE, header + (2 * _LINE + _word(header, _COUNT))):
+            for index in range(_LINE):
+                damage += not math.isnan(zone[index])
+        _set_word(arena, _DAMAGE, damage)
+        _set_word(arena, _NEXT, _word(header, _NEXT))
+        _free(_word(header, _ALLOCATION))
+
+
+@inline
+def is_intact(arena: Pointer) -> bool:
+    """Whether the NaNs around every released block were still there."""
+    return _word(arena, _DAMAGE) == 0

@@ -230,7 +230,7 @@ def _describe(inputs: ScanInputs, has_checkpoints: bool) -> tuple[Scan, int]:
     part, parts = split_channels(batch * groups, channels)
     u, delta, B, C = (_strided(x, inputs.directions) for x in (inputs.u, inputs.delta, inputs.B, inputs.C))
     A, skip, bias = (x.float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
-    checkpoints = empty(checkpoint_floats(batch, height * width, *A.shape)) if has_checkpoints else 0
+    checkpoints = empty(batch, checkpoint_floats(height * width, *A.shape)) if has_checkpoints else None
     sizes = (height, width, groups, channels, A.shape[2], part, checkpoints, has_checkpoints)
     return Scan(u, delta, B, C, A, skip, bias, inputs.softplus, inputs.directions, *sizes), batch * groups * parts
 
@@ -246,12 +246,17 @@ def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequ
     forward(items, scan, scan.delta, empty(*dlast.shape), False)
     prefer_huge_pages(*gradients)
     du, ddelta, dA, dB, dC, dskip, dbias = gradients
-    parts, summed = ceil_div(scan.channels, scan.part), (dA, dskip, dbias)
-    per_part = [
+    parts = ceil_div(scan.channels, scan.part)
+    dB_terms, dC_terms = (
         x[None] if parts == 1 else x.new_empty_strided((parts, *x.shape), (x.numel(), *x.stride())) for x in (dB, dC)
-    ]
-    per_image = [empty(len(dlast), *x.shape) for x in summed]
-    sequences = [_strided(x) for x in (du, ddelta, per_part[0][0], per_part[1][0])]
-    backward(items, scan, _strided(dy, scan.directions), dlast.contiguous(), (*sequences, dB.numel(), *per_image))
-    for total, terms in zip((*summed, dB, dC), per_image + (per_part if parts > 1 else []), strict=False):
+    )
+    out = Gradients(
+        _strided(du), _strided(ddelta), _strided(dB)._replace(data=dB_terms), _strided(dC)._replace(data=dC_terms),
+        dB.numel(), empty(*dlast.shape), empty(len(dlast), *dskip.shape), empty(len(dlast), *dbias.shape),
+    )  # fmt: skip
+    backward(items, scan, _strided(dy, scan.directions), dlast.contiguous(), out)
+    for total, terms in zip((dA, dskip, dbias), (out.A, out.skip, out.bias), strict=True):
         torch.sum(terms, 0, out=total)
+    if parts > 1:
+        torch.sum(dB_terms, 0, out=dB)
+        torch.sum(dC_terms, 0, out=dC)

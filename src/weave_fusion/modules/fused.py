@@ -1,67 +1,202 @@
-"""Runs a WMF as one fused operator, whenever that computes what its layers would."""
+"""The one place that decides whether a kernel may stand in for a module's layers, and says why not."""
 
-from typing import Any
+import inspect
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
 
-from weave_fusion.modules.layout import ChannelNorm
-from weave_fusion.modules.ss2d import SS2D, PartialSS2D
 from weave_fusion.ops import backends
 from weave_fusion.ops.checks import is_autocasting
-from weave_fusion.ops.node import node
-from weave_kernels.interface import Epsilons, Moments, NodeInputs, NodeWeights
-from weave_kernels.layers import is_exported, is_plain, is_plain_batch_norm, is_plain_conv
+from weave_fusion.ops.tracing import is_exported
 
-_WIDEST_ON_A_GPU = 256  # A program holds whole rows in registers.
+M = TypeVar("M", bound=nn.Module)
 
-
-def _has_kernels(x: Tensor) -> bool:
-    if x.shape[0] == 0 or is_exported():
-        return False
-    backend = backends.backend_for(x)
-    return backend == "cpu" or (backend == "triton" and x.shape[1] <= _WIDEST_ON_A_GPU and torch.version.hip is None)
+_METHODS = ("forward", "_conv_forward", "_layer_by_layer", "_scan", "scan_inputs")
+_FUNCTIONS = (
+    "batch_norm", "conv2d", "gelu", "grid_sample", "interpolate", "layer_norm", "linear", "max_pool2d", "relu", "silu",
+)  # fmt: skip
 
 
-def run_fused(
-    wmf: Any, own: Tensor, neighbour: Tensor, input_weights: Tensor | None = None, pools: bool = False
-) -> Tensor | None:
-    """The channels-last output, or None where only the layers will do. With `input_weights`, a whole node's output."""
-    partial, mix = wmf.scan, wmf.mix
-    if not (_has_kernels(own) and is_plain(partial, PartialSS2D) and is_plain(ss2d := partial.ss2d, SS2D)):
-        return None
-    norm, in_proj, in_bn, conv = partial.norm, ss2d.in_proj, ss2d.in_bn, ss2d.conv
-    out_norm, out_proj, out_bn = ss2d.out_norm, ss2d.out_proj, ss2d.out_bn
-    convs = ((in_proj, 1, False), (conv, 3, True, True), (out_proj, 1, False), (mix, 1, True))
-    if not (
-        all(is_plain_conv(*description) for description in convs)
-        and all(is_plain(layer, ChannelNorm) for layer in (norm, out_norm))
-        and all(is_plain_batch_norm(layer) and layer.training == in_bn.training for layer in (in_bn, out_bn))
-    ):
-        return None
-    weights = NodeWeights(
-        own.new_empty(0) if input_weights is None else input_weights, norm.weight, norm.bias,
-        in_proj.weight, in_bn.weight, in_bn.bias, conv.weight, conv.bias,
-        ss2d.token_weight, ss2d.dt_weight, ss2d.dt_bias, ss2d.A_log, ss2d.skip,
-        out_norm.weight, out_norm.bias, out_proj.weight, out_bn.weight, out_bn.bias, mix.weight, mix.bias,
-    )  # fmt: skip
-    running = Moments(in_bn.running_mean, in_bn.running_var, out_bn.running_mean, out_bn.running_var)
-    epsilons = Epsilons(norm.eps, in_bn.eps, out_norm.eps, out_bn.eps)
-    if is_autocasting(own):
-        dtype = torch.get_autocast_dtype(own.device.type)
-    elif (dtype := own.dtype) != weights.mix.dtype:
-        raise ValueError(f"the maps are {dtype}, but WMF's weights are {weights.mix.dtype}")
-    out, moments = node(
-        NodeInputs(own, neighbour, weights, None if in_bn.training else running, epsilons, pools), dtype
-    )
-    if in_bn.training:
-        batch, tokens = Moments.viewing(moments), 2 * own.shape[0] * own.shape[2] * own.shape[3]
-        _track(in_bn, batch.in_mean, batch.in_variance, tokens)
-        _track(out_bn, batch.out_mean, batch.out_variance, tokens)
-    return out
+def _originals(owner: Any, names: Collection[str]) -> list[tuple[str, Any]]:
+    """The functions as their authors wrote them. One that has been patched already becomes None."""
+
+    def if_original(function: Any) -> Any:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        return (
+            function
+            if inspect.isbuiltin(function) or home.startswith(("torch.nn.", "torch._jit", "weave_fusion."))
+            else None
+        )
+
+    return [(name, if_original(getattr(owner, name))) for name in names if hasattr(owner, name)]
 
 
-def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
-    for running, latest in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
-        running.lerp_(latest.to(running.dtype), norm.momentum)
-    norm.num_batches_tracked.add_(1)
+_ORIGINAL_FUNCTIONS = _originals(F, _FUNCTIONS)
+
+
+def _why_patched(module: nn.Module, originals: list[tuple[str, Any]]) -> str | None:
+    for name, original in originals:
+        if getattr(type(module), name) is not original or name in module.__dict__:
+            return f"has its {name} replaced"
+    return None
+
+
+class Plain:
+    """A layer as the kernels know it: of exactly this class, with these attributes, neither watched nor patched.
+
+    The setting `order` lists its children.
+    """
+
+    def __init__(self, kind: type[nn.Module], **settings: Any) -> None:
+        self.kind, self.settings, self._originals = kind, list(settings.items()), _originals(kind, _METHODS)
+
+    def why_not(self, layer: Any) -> str | None:
+        if type(layer) is not self.kind:
+            return f"is a {type(layer).__name__}, not a {self.kind.__name__}"
+        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+            return "has a hook"
+        for name, wanted in self.settings:
+            found = list(layer._modules) if name == "order" else getattr(layer, name)
+            if found is not None if wanted is None else found != wanted:
+                return f"has another {name}"
+        return _why_patched(layer, self._originals)
+
+
+def plain_conv(size: int, **settings: Any) -> Plain:
+    same = {"padding": (size // 2, size // 2), "stride": (1, 1), "dilation": (1, 1), "padding_mode": "zeros"}
+    return Plain(nn.Conv2d, **same, **settings)
+
+
+class Wiring:
+    """The layers that an operator stands in for, parents first, and the path of each tensor that it reads."""
+
+    def __init__(self, layers: Mapping[str, Plain], **paths: str) -> None:
+        self._layers = [(path, *path.rpartition(".")[::2], plain) for path, plain in layers.items()]
+        self._tensors = [(name, *path.rpartition(".")[::2]) for name, path in paths.items()]
+        self.paths = paths
+
+    def read(self, module: nn.Module) -> dict[str, Any] | str:
+        """The tensors by name, or why the layers are not what the kernels compute."""
+        layers: dict[str, Any] = {"": module}
+        for path, parent, name, plain in self._layers:
+            layers[path] = layer = layers[parent]._modules.get(name)
+            if problem := plain.why_not(layer):
+                return f"{path} {problem}"
+        tensors = {}
+        for name, owner, leaf in self._tensors:
+            tensors[name] = x = getattr(layers[owner], leaf)
+            if type(x) is not nn.Parameter and type(x) is not Tensor:
+                return f"{self.paths[name]} is {'missing' if x is None else f'a {type(x).__name__}'}"
+        return tensors
+
+    def run(self, module: nn.Module, tensors: Mapping[str, Tensor], *inputs: Tensor) -> Tensor:
+        """The module's layers on these tensors."""
+        named = {path: tensors[name] for name, path in self.paths.items()}
+        return torch.func.functional_call(use_fast_path(module, False), named, inputs)
+
+
+class _Explanations(threading.local):
+    def __init__(self) -> None:
+        self.found: dict[nn.Module, str] | None = None
+
+
+_explanations = _Explanations()
+
+
+class Fusable(nn.Module):
+    """A module with a definition, `_layer_by_layer`, and a faster way to it, `_fused`."""
+
+    fast_path = True
+    _definition: ClassVar[list[tuple[str, Any]]]
+
+    def __init_subclass__(cls) -> None:
+        if Fusable in cls.__bases__:
+            cls._definition = _originals(cls, ["_layer_by_layer"])
+
+    def _layer_by_layer(self, *maps: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _fused(self, backend: str, *maps: Any) -> Tensor | str:
+        """The output, or why only the layers will do."""
+        raise NotImplementedError
+
+    def _run(self, *maps: Tensor) -> Tensor:
+        found = self._why_layers(*maps) or self._fused(backends.backend_for(maps[0]), *maps)
+        if _explanations.found is not None:
+            _explanations.found[self] = f"layers: {found}" if isinstance(found, str) else "fused"
+        return self._layer_by_layer(*maps) if isinstance(found, str) else found
+
+    def _why_layers(self, *maps: Tensor) -> str | None:
+        """The reasons that hold for every kind of module."""
+        if not self.fast_path:
+            return "its fast path is off"
+        if is_exported():
+            return "it is being exported"
+        if problem := backends.why_no_operators():
+            return problem
+        if (backend := backends.backend_for(maps[0])) not in ("cpu", "triton"):
+            return f"the back end is {backend!r}"
+        for x in maps:
+            if (type(x) is not Tensor and type(x) is not nn.Parameter) or x.ndim != 4 or x.numel() == 0:
+                return "its input is not a plain batch of maps"
+        if (
+            hooks._global_forward_hooks
+            or hooks._global_forward_pre_hooks
+            or hooks._global_backward_hooks
+            or hooks._global_backward_pre_hooks
+        ):
+            return "there is a hook on all modules"
+        for name, original in _ORIGINAL_FUNCTIONS:
+            if getattr(F, name) is not original:
+                return f"torch.nn.functional.{name} is replaced"
+        problem = _why_patched(self, self._definition)
+        return problem and f"it {problem}"
+
+
+def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Of a convolution or a linear layer."""
+    if is_autocasting(x):
+        return torch.get_autocast_dtype(x.device.type)
+    if x.dtype != weight.dtype:
+        raise ValueError(f"the maps are {x.dtype}, but the weights are {weight.dtype}")
+    return x.dtype
+
+
+def use_fast_path(model: M, enabled: bool = True) -> M:
+    """Switches every module in `model` that has fused kernels between those and its layers, and returns the model.
+
+    The layers still run their scan on the back end that `use_backend` chooses.
+
+    >>> from weave_fusion import WMF
+    >>> explain(use_fast_path(WMF(8), False), *torch.ones(2, 1, 8, 2, 3))
+    {'': 'layers: its fast path is off'}
+    """
+    for module in model.modules():
+        if isinstance(module, Fusable):
+            module.fast_path = enabled
+    return model
+
+
+def explain(model: nn.Module, *inputs: Any, **keywords: Any) -> dict[str, str]:
+    """Calls `model`, and says by name for each module with fused kernels that ran: "fused", or "layers: " and why.
+
+    The model's running statistics stay as they are.
+
+    >>> from weave_fusion import WMF
+    >>> wmf = WMF(8)
+    >>> _ = wmf.mix.register_forward_hook(lambda *call: None)
+    >>> explain(wmf, *torch.ones(2, 1, 8, 2, 3))
+    {'': 'layers: mix has a hook'}
+    """
+    found: dict[nn.Module, str] = {}
+    previous, _explanations.found = _explanations.found, found
+    try:
+        torch.func.functional_call(model, {name: x.clone() for name, x in model.named_buffers()}, inputs, keywords)
+    finally:
+        _explanations.found = previous
+    return {name: found[module] for name, module in model.named_modules() if module in found}

@@ -33,5 +33,5 @@ class ChannelNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # The scan's output is float32, whatever the module's precision.
-        weight, bias = (p.float() if x.dtype == torch.float32 else p for p in (self.weight, self.bias))
+        weight, bias = (p if p is None or x.dtype != torch.float32 else p.float() for p in (self.weight, self.bias))
         return as_map(F.layer_norm(as_tokens(x), self.normalized_shape, weight, bias, self.eps), x)

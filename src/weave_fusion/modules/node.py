@@ -6,17 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.fused import run_fused
+from weave_fusion.modules.fused import Fusable, Plain
+from weave_fusion.modules.fused_node import run_fused, run_layers
 from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
 from weave_fusion.modules.layout import Device, in_format_of
 from weave_fusion.modules.resize import halves, is_finer, resized
 from weave_fusion.modules.wmf import WMF
 from weave_fusion.ops.checks import require_choice, require_compatible, require_map
-from weave_kernels.interface import WEIGHT_SUM_EPSILON
-from weave_kernels.layers import is_plain
+from weave_fusion.ops.node import WEIGHT_SUM_EPSILON, NodeInputs, node
+
+_PLAIN_WMF = Plain(WMF, fast_path=True)
 
 
-class FusionNode(nn.Module):
+def _weighted(own: Tensor, neighbour: Tensor, learned: Tensor, direction: str | None) -> tuple[Tensor, Tensor]:
+    positive = F.relu(learned)
+    weights = positive / (positive.sum() + WEIGHT_SUM_EPSILON)
+    return weights[0] * own, weights[1] * resized(neighbour, own.shape[2], own.shape[3], direction)
+
+
+class FusionNode(Fusable):
     """Fuses a pyramid level with a neighbour of any size: `fusion(SiLU(w1 own), SiLU(w2 resized neighbour))`.
 
     Args:
@@ -55,16 +63,32 @@ class FusionNode(nn.Module):
                 f"expected one batch size, but own is {list(own.shape)} and neighbour {list(neighbour.shape)}"
             )
         require_compatible(own=own, neighbour=neighbour)
-        _, _, height, width = own.shape
+        return self._run(own, neighbour)
+
+    def _layer_by_layer(self, own: Tensor, neighbour: Tensor) -> Tensor:
+        x1, x2 = _weighted(own, neighbour, self.input_weights, self.resize)
+        if isinstance(self.fusion, SumFusion):  # Its SiLU follows the sum.
+            return self.fusion(x1, x2)
+        return self.fusion(F.silu(x1), F.silu(x2))
+
+    def _fused(self, backend: str, own: Tensor, neighbour: Tensor) -> Tensor | str:
+        (_, _, height, width), fusion = own.shape, self.fusion
+        if problem := _PLAIN_WMF.why_not(fusion):
+            return f"fusion {problem}"
         shrinks = self.resize == "down" if self.resize else is_finer(neighbour, height, width)
         pools = bool(shrinks and halves(neighbour, height, width))
-        if is_plain(fusion := self.fusion, WMF) and (pools or not shrinks or neighbour.shape == own.shape):
-            fused = run_fused(fusion, own, neighbour, self.input_weights, pools)
-            if fused is not None:
-                return in_format_of(own, fused)
-        positive = F.relu(self.input_weights)
-        weights = positive / (positive.sum() + WEIGHT_SUM_EPSILON)
-        x1, x2 = weights[0] * own, weights[1] * resized(neighbour, height, width, self.resize)
-        if isinstance(fusion, SumFusion):  # Its SiLU follows the sum.
-            return fusion(x1, x2)
-        return fusion(F.silu(x1), F.silu(x2))
+        if shrinks and not pools and neighbour.shape != own.shape:
+            return "the neighbour needs an adaptive pool"
+        found = run_fused(fusion, backend, own, neighbour, self.input_weights, pools)
+        return found if isinstance(found, str) else in_format_of(own, found)
+
+
+def _define_node(inputs: NodeInputs) -> tuple[Tensor, ...]:
+    sizes, x1, x2 = inputs.sizes, inputs.own, inputs.neighbour
+    if sizes.weighted:
+        x1, x2 = map(F.silu, _weighted(x1, x2, inputs.weights.input_weights, "down" if inputs.pools else "up"))
+    blank = WMF(sizes.channels, sizes.channels // sizes.scanned, sizes.scans, sizes.states, device="meta")
+    return run_layers(blank, inputs, x1, x2)
+
+
+node.definitions["portable"] = _define_node

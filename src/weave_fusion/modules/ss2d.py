@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from weave_fusion.modules.layout import ChannelNorm, Device, as_map, as_tokens, channels_last, in_format_of
-from weave_fusion.ops import portable
+from weave_fusion.ops import backends, portable
 from weave_fusion.ops.checks import require_choice, require_map, require_positive
 from weave_fusion.ops.reference import read_in_order, state_dtype
-from weave_fusion.ops.scan import MAX_STATES, scan
+from weave_fusion.ops.scan import MAX_STATES, ScanInputs, scan
 from weave_fusion.ops.tracing import is_exported
-from weave_kernels.interface import ScanInputs
 
 Init = Literal["paper", "mamba"]
 
@@ -90,7 +89,7 @@ class SS2D(nn.Module):
 
     def _scan(self, u: Tensor) -> Tensor:
         """The sum of all directions."""
-        if is_exported():
+        if is_exported() and backends.why_no_operators():
             return self._scan_for_export(u)
         return as_map(scan(self.scan_inputs(u))[0].flatten(1, 2).sum(2), u)
 

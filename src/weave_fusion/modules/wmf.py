@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.fused import run_fused
+from weave_fusion.modules.fused import Fusable
+from weave_fusion.modules.fused_node import run_fused
 from weave_fusion.modules.layout import Device, channels_last, in_format_of
 from weave_fusion.modules.ss2d import Init, PartialSS2D
 from weave_fusion.ops.checks import require_compatible, require_map, require_same
@@ -18,7 +19,7 @@ def require_pair(x1: Tensor, x2: Tensor, channels: int) -> None:
     require_compatible(x1=x1, x2=x2)
 
 
-class WMF(nn.Module):
+class WMF(Fusable):
     """Fuses two `[batch, channels, height, width]` maps into one, by scanning across their interleaved columns.
 
     Args:
@@ -48,11 +49,12 @@ class WMF(nn.Module):
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         require_pair(x1, x2, self.channels)
-        fused = run_fused(self, x1, x2)
-        return in_format_of(x1, self._layer_by_layer(x1, x2) if fused is None else fused)
+        return in_format_of(x1, self._run(x1, x2))
+
+    def _fused(self, backend: str, x1: Tensor, x2: Tensor) -> Tensor | str:
+        return run_fused(self, backend, x1, x2)
 
     def _layer_by_layer(self, x1: Tensor, x2: Tensor) -> Tensor:
-        """The definition."""
         dtype = torch.promote_types(x1.dtype, x2.dtype)
         woven = weave(channels_last(x1.to(dtype)), x2.to(dtype))
         return F.gelu(self.mix(torch.cat(deweave(self.scan(woven)), 1)))

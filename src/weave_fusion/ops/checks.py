@@ -42,11 +42,3 @@ def require_compatible(**tensors: Tensor) -> None:
     require_same("device", **tensors)
     if not is_autocasting(next(iter(tensors.values()))):
         require_same("dtype", **tensors)
-
-
-def require_one_device(first: Tensor, *others: Tensor | None) -> None:
-    """The check for operators: a kernel would follow a pointer into another device's memory."""
-    device = first.device
-    for x in others:
-        if x is not None and x.device != device:
-            raise ValueError(f"the inputs and the weights must be on one device, not on {device} and {x.device}")

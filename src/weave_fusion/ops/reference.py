@@ -9,7 +9,7 @@ The map is one sequence. With 1 direction every group reads it row by row. With 
 rows, then their reverse; or rows, columns, then the reverse of each.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -81,16 +81,3 @@ def scan(
     sequences = (to_sequences(x, inputs.directions) for x in (dt, u, B, C))
     last, y = recurrence(A.new_zeros(u.shape[0], *A.shape), A, *sequences)
     return to_maps(y, inputs.directions, u.shape[1], u.shape[2]) + skip * u, last
-
-
-def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
-    for output, value in zip((y, last), scan(inputs), strict=True):
-        output.copy_(value)
-
-
-def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
-    _, pull_back, *_ = torch.func.vjp(
-        lambda *tensors: scan(inputs.with_tensors(tensors)), *(x.to(dy.dtype) for x in inputs.tensors)
-    )
-    for gradient, value in zip(gradients, pull_back((dy, dlast)), strict=True):
-        gradient.copy_(value)

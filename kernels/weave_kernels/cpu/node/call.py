@@ -7,79 +7,76 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from weave_kernels.cpu import scan
+from weave_kernels.cpu.arguments import packed
 from weave_kernels.cpu.depthwise import count_segments
-from weave_kernels.cpu.launch import ceil_div, flatten, round_up
-from weave_kernels.cpu.matrices import Matrix
+from weave_kernels.cpu.launch import ceil_div, round_up
+from weave_kernels.cpu.matrices import Matrix, below
 from weave_kernels.cpu.memory import empty, floats
 from weave_kernels.cpu.node import projection
-from weave_kernels.cpu.node.description import PIXELS, Node
-from weave_kernels.cpu.node.layout import Layout
-from weave_kernels.cpu.node.moments import settle
+from weave_kernels.cpu.node.description import PIXELS, Kept, Node
+from weave_kernels.cpu.node.layout import NOWHERE, plan
 from weave_kernels.cpu.simd import LANES
 from weave_kernels.cpu.tiles import Strided
-from weave_kernels.interface import Moments, NodeInputs, NodeWeights, checkpoint_floats
+from weave_kernels.interface import Moments, NodeInputs, NodeWeights
 
 
 class Images(NamedTuple):
-    """A batch or a part of it."""
+    """A batch or a part of it, as the kernels see it."""
 
     first: int
     size: int
     tiles: int
     segments: int
-    common: list[float]  # The first two arguments of most kernels: a `Node` and its `Kept`.
+    node: Node
+    kept: Kept
 
 
 class Call:
-    def __init__(self, inputs: NodeInputs, moments: Moments, kept: Tensor, is_backward: bool = False) -> None:
-        batch, channels, height, width = inputs.own.shape
-        _, _, neighbour_height, neighbour_width = inputs.neighbour.shape
-        weights = NodeWeights(*floats(inputs.weights))
-        scans, scanned, states = weights.A_log.shape
-        pitch, self._workers = round_up(scanned, LANES), torch.get_num_threads()
-        measures = inputs.running is None and not is_backward
-        tallies = Matrix(empty(3 * self._workers, 3 * pitch).zero_(), 3 * pitch) if measures else Matrix(0, 0)
-        self.node = node = Node(
-            batch, height, width, neighbour_height, neighbour_width, channels, scanned, scans, states,
-            weights.dt_proj.shape[2], pitch, weights.input_weights.numel() > 0, inputs.pools,
-            weights, Moments(*floats(moments)), inputs.epsilons, tallies,
+    def __init__(self, inputs: NodeInputs, moments: Tensor, kept: Tensor, is_backward: bool = False) -> None:
+        (batch, _, height, width), sizes = inputs.own.shape, inputs.sizes
+        weights, pitch = NodeWeights(*floats(inputs.weights)), round_up(sizes.scanned, LANES)
+        self.workers, self.tokens_per_image = torch.get_num_threads(), 2 * height * width
+        tallies = inputs.measures and not is_backward
+        self.node = Node(
+            batch=batch, height=height, width=width, pitch=pitch, pools=inputs.pools, **sizes._asdict(),
+            neighbour_height=inputs.neighbour.shape[2], neighbour_width=inputs.neighbour.shape[3],
+            weights=packed(weights), moments=Moments(*floats(inputs.moments_in_use(moments))), epsilons=inputs.epsilons,
+            tallies=Matrix(empty(3 * self.workers, 3 * pitch).zero_(), 3 * pitch) if tallies else NOWHERE,
         )  # fmt: skip
-        self.maps, self._words = floats((inputs.own, inputs.neighbour)), flatten(node[1:])
-        self.layout, self.tokens_per_image = Layout(node, kept, is_backward), 2 * height * width
+        self.own, self.neighbour = floats((inputs.own, inputs.neighbour))
+        self.layout = plan(sizes, batch, height * width, kept, is_backward)
         self.batch, step = self._images(0, batch), self.layout.images
         self.parts = [self.batch] if step == batch else [self._images(first, step) for first in range(0, batch, step)]
         # The scan takes the padding for channels too, which stay zero.
-        A, skip, bias = weights.A_log.exp().neg_(), weights.skip, weights.dt_bias
-        if padding := pitch - scanned:
-            A, skip, bias = F.pad(A, (0, 0, 0, padding)), F.pad(skip, (0, padding)), F.pad(bias, (0, padding))
-        self.scan_weights = (A, skip, bias)
+        self.A, self.skip, self.bias = weights.A_log.exp().neg_(), weights.skip, weights.dt_bias
+        if padding := pitch - sizes.scanned:
+            self.A = F.pad(self.A, (0, 0, 0, padding))
+            self.skip, self.bias = F.pad(self.skip, (0, padding)), F.pad(self.bias, (0, padding))
 
     def _images(self, first: int, most: int) -> Images:
-        (batch, height, width), kept = self.node[:3], self.layout.kept
-        size = min(most, batch - first)
-        rows = tuple(self.rows_from(first, x, 1 if x is kept.mixed else 2) for x in kept) if first else kept
-        tiles, segments = ceil_div(size * height * width, PIXELS), count_segments(size, height, 2 * width)
-        return Images(first, size, tiles, segments, [size, *self._words, *flatten(rows)])
+        node, kept = self.node, self.layout.kept
+        size, pixels = min(most, node.batch - first), node.height * node.width
+        if first:
+            kept = Kept(*(self.rows_from(first, x, 1 if x is kept.mixed else 2) for x in kept))
+        tiles, segments = ceil_div(size * pixels, PIXELS), count_segments(size, node.height, 2 * node.width)
+        return Images(first, size, tiles, segments, packed(node._replace(batch=size)), packed(kept))
 
     def rows_from(self, image: int, x: Matrix, per_pixel: int = 2) -> Matrix:
         """Of a matrix that covers the batch."""
-        return Matrix(x.data + 4 * image * per_pixel * self.node.height * self.node.width * x.pitch, x.pitch)
-
-    def settle(self, first_set: int, last_set: int) -> None:
-        """Turns tallies into moments."""
-        settle(1, self.node.batch, self._words, self._workers, first_set, last_set)
+        return x if x is NOWHERE else below(x, image * per_pixel * self.node.height * self.node.width)
 
     def project(self, part: Images) -> tuple[int, scan.Scan]:
         """Makes the scan's inputs. Gives the first two arguments of its kernels."""
         node, layout, (u, per_token, delta, _) = self.node, self.layout, self.layout.projected
-        projection.project(part.segments, part.common, layout.projected)
+        projection.project(part.segments, part.node, part.kept, layout.projected)
         B, C = (self.sequences(per_token, node.rank + 2 * node.states, node.rank + n) for n in (0, node.states))
-        skipped = checkpoint_floats(part.first, self.tokens_per_image, node.scans, node.scanned, node.states)
+        keeps = layout.checkpoints is not NOWHERE
         return part.size * node.scans * layout.scan_parts, scan.Scan(
-            self.sequences(u, 0), self.sequences(delta, node.pitch), B, C, *self.scan_weights,
-            True, node.scans, node.height, 2 * node.width, node.scans, node.pitch, node.states, layout.scan_width,
-            layout.checkpoints + 4 * skipped, layout.checkpoints != 0,
+            self.sequences(u, 0), self.sequences(delta, node.pitch), B, C, self.A, self.skip, self.bias,
+            softplus=True, directions=node.scans, height=node.height, width=2 * node.width, groups=node.scans,
+            channels=node.pitch, states=node.states, part=layout.scan_width,
+            checkpoints=below(layout.checkpoints, part.first).data if keeps else None, has_checkpoints=keeps,
         )  # fmt: skip
 
     def sequences(self, x: Matrix, per_scan: int, column: int = 0) -> Strided:
-        return Strided(x.data + 4 * column, self.tokens_per_image * x.pitch, x.pitch, per_scan, 1)
+        return Strided(x.data + column, self.tokens_per_image * x.pitch, x.pitch, per_scan, 1)

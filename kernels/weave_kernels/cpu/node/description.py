@@ -32,9 +32,9 @@ class Node(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """A row per token, or per pixel for `mixed`. Inference has only the first two."""
+    """The planes of `interface.plane_shapes`. Inference has only the first two."""
 
-    entered: Matrix  # The scan's input, then its gate, both before BatchNorm.
+    entered: Matrix
     passed: Matrix
     y: Matrix
     projected: Matrix

@@ -95,9 +95,8 @@ def project(share: Share, node: Node, kept: Kept, out: Projected) -> None:
 
 @kernel
 def project_back(
-    share: Share, node: Node, kept: Kept, projected: Projected, du: Matrix, dBC: Matrix, dconv: Matrix,
-    partials: Partials,
-) -> None:  # fmt: skip
+    share: Share, node: Node, projected: Projected, du: Matrix, dBC: Matrix, dconv: Matrix, partials: Partials
+) -> None:
     """From the scan's gradients, which are per direction, to `dconv`, that of the conv's output.
 
     The steps' gradient has taken their place in `projected`.

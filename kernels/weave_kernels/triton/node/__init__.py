@@ -4,10 +4,12 @@ The backward pass recomputes the scan's inputs. It leaves its matrix products to
 sums over all tokens, and at 256 channels does not fit in one program.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from weave_kernels.interface import WEIGHT_SUM_EPSILON, Moments, NodeInputs, NodeWeights
+from weave_kernels.interface import WEIGHT_SUM_EPSILON, NodeInputs, NodeWeights
 from weave_kernels.triton.node import entry, finish, projection, resize
 from weave_kernels.triton.node.call import Call
 from weave_kernels.triton.scan import scan_backward, scan_forward
@@ -19,34 +21,31 @@ def _measure(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
-    used, weights = inputs.running or Moments.viewing(moments), inputs.weights
-    call = Call(inputs, used, kept)
-    entered, passed, *kept_later = call.planes
+    call, weights = Call(inputs, moments, kept), inputs.weights
+    entered, passed = call.planes["entered"], call.planes["passed"]
 
     def launch_finish(scans: Tensor | None, out: Tensor | None) -> None:
         finish.finish[(call.pixel_tiles,)](
             scans, entered, passed, *call.gate_weights, weights.out_proj, call.out_bn, weights.mix, weights.mix_bias,
-            out, *(kept_later or (None, None, None)), *call.sizes, call.shape,
+            out, *map(call.planes.get, ("y", "projected", "mixed")), *call.sizes, call.shape,
         )  # fmt: skip
 
     with torch.cuda.device_of(out):
         entry.enter[call.pixel_tiles, 2](*call.entry_inputs, weights.in_proj, entered, passed, *call.entry_sizes)
-        if inputs.running is None:
+        if inputs.measures:
             torch.stack(_measure(entered), out=moments[:, : 2 * call.scanned])
         y = call.empty(*call.woven, call.scans, call.scanned)
         scan_forward(call.scan_inputs(), y, call.empty(len(y), *weights.A_log.shape))
-        if inputs.running is None:
+        if inputs.measures:
             launch_finish(y, None)
-            torch.stack(_measure(kept_later[1]), out=moments[:, 2 * call.scanned :])
-        launch_finish(None if inputs.running is None else y, out)
+            torch.stack(_measure(call.planes["projected"]), out=moments[:, 2 * call.scanned :])
+        launch_finish(None if inputs.measures else y, out)
 
 
-def node_backward(
-    inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tensor, down: Tensor, dneighbour: Tensor, dweights: Tensor
-) -> None:
-    call, d = Call(inputs, Moments.viewing(moments), kept), dict[str, Tensor]()
+def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tensor, gradients: Sequence[Tensor]) -> None:
+    call, d, (down, dneighbour, dweights) = Call(inputs, moments, kept), dict[str, Tensor](), gradients
     with torch.cuda.device_of(dout), torch.autocast(dout.device.type, enabled=False):
-        dentered = torch.empty_like(call.planes[0])
+        dentered = torch.empty_like(call.planes["entered"])
         dy, dpassed = _finish_back(call, dout, dentered, d)
         _projection_back(call, dy, dentered, d)
         del dy
@@ -66,16 +65,18 @@ def _batch_norm_back(
         variance,
         mean,
         (variance + epsilon).rsqrt(),
-        call.inputs.running is None,
+        call.inputs.measures,
         epsilon,
         [True] * 3,
     )
 
 
 def _finish_back(call: Call, dout: Tensor, dentered: Tensor, d: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    entered, passed, y, projected, mixed = call.planes
+    entered, passed, y, projected, mixed = map(
+        call.planes.__getitem__, ("entered", "passed", "y", "projected", "mixed")
+    )
     weights, epsilon, channels = call.inputs.weights, call.inputs.epsilons.out_bn, mixed.shape[1]
-    dmixed = torch.ops.aten.gelu_backward(dout.permute(0, 2, 3, 1).flatten(0, 2).float(), mixed)
+    dmixed = torch.ops.aten.gelu_backward(dout.permute(0, 2, 3, 1).flatten(0, 2).float().contiguous(), mixed)
     gain, shift, mean, variance = (part.float() for part in call.out_bn)
     halves = (torch.batch_norm(projected, gain, shift, mean, variance, False, 0.0, epsilon, False), passed)
     d["mix"] = torch.cat(
@@ -114,7 +115,7 @@ def _projection_back(call: Call, dy: Tensor, dentered: Tensor, d: dict[str, Tens
     d["token_proj"], du = dper_token.T @ u, dper_token @ token_proj.flatten(0, 1)
     grid, dconv, terms = (call.token_tiles,), u, call.empty(call.token_tiles, 10, call.scanned)
     projection.activation_back[grid](
-        call.planes[0], *call.conv_inputs, du, du_per_scan, dconv, terms, *call.woven, call.shape
+        call.planes["entered"], *call.conv_inputs, du, du_per_scan, dconv, terms, *call.woven, call.shape
     )
     projection.convolve_back[grid](dconv, weights.conv, dentered, *call.woven, call.shape)
     d["conv"], d["conv_bias"] = terms.sum(0).T.split([9, 1], 1)
@@ -125,7 +126,7 @@ def _entry_back(
 ) -> None:
     inputs, weights = call.inputs, call.inputs.weights
     dentered, d["in_bn_gain"], d["in_bn_shift"] = _batch_norm_back(
-        call, dentered, call.planes[0], call.in_bn, inputs.epsilons.in_bn
+        call, dentered, call.planes["entered"], call.in_bn, inputs.epsilons.in_bn
     )
     dscanned, scanned = dentered @ weights.in_proj.float().flatten(1), call.empty(call.tokens, call.scanned)
     is_node = weights.input_weights.numel() > 0

@@ -1,13 +1,16 @@
 """DCNv3's sampling on the GPU. A row of a tile is one group at one pixel."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from weaveface import kernels
+from weave_kernels import interface
+from weave_kernels.interface import SampleInputs
 
-_POINTS, _WIDTH, _ROWS = tl.constexpr(kernels.POINTS), tl.constexpr(kernels.GROUP_WIDTH), tl.constexpr(32)
+_POINTS, _WIDTH, _ROWS = tl.constexpr(interface.POINTS), tl.constexpr(interface.GROUP_WIDTH), tl.constexpr(32)
 
 
 @triton.jit
@@ -64,12 +67,17 @@ def _sample(
         tl.store(dlogits + row * _POINTS + lane, weights * centred, live & (lane < _POINTS))
 
 
-def sample_back(values: Tensor, *others: Tensor | None) -> None:
-    batch, height, width, groups, _ = values.shape
+def _launch(inputs: SampleInputs, *others: Tensor | None) -> None:
+    batch, height, width, groups, _ = inputs.values.shape
     rows = batch * height * width * groups
-    with torch.cuda.device_of(values):
-        _sample[(triton.cdiv(rows, _ROWS.value),)](values, *others, rows, height, width, groups)
+    with torch.cuda.device_of(inputs.values):
+        _sample[(triton.cdiv(rows, _ROWS.value),)](*(x.float() for x in inputs), *others, rows, height, width, groups)
 
 
-def sample(*tensors: Tensor) -> None:
-    sample_back(*tensors, None, None, None)
+def sample_forward(inputs: SampleInputs, out: Tensor) -> None:
+    _launch(inputs, out, None, None, None)
+
+
+def sample_backward(inputs: SampleInputs, dout: Tensor, gradients: Sequence[Tensor]) -> None:
+    dvalues, doffsets, dlogits = gradients
+    _launch(inputs, dout.contiguous(), dvalues.zero_(), doffsets, dlogits)

@@ -1,10 +1,12 @@
 """A whole DCNv3 layer. One launch makes the values and the depthwise conv's output; a second does all the rest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from weave_kernels.cpu.arguments import packed
 from weave_kernels.cpu.depthwise import (
     SEGMENT,
     add_tap_sums,
@@ -16,7 +18,7 @@ from weave_kernels.cpu.depthwise import (
     segment,
 )
 from weave_kernels.cpu.functions import gelu, gelu_slope
-from weave_kernels.cpu.launch import Share, ceil_div, flatten, kernel
+from weave_kernels.cpu.launch import Share, ceil_div, kernel
 from weave_kernels.cpu.matrices import (
     Matrix,
     add_column_sums,
@@ -26,18 +28,16 @@ from weave_kernels.cpu.matrices import (
     blank,
     copy_rows,
     get,
+    lay_out,
     multiply,
     put,
     right_of,
     transposed,
     unpad,
 )
-from weave_kernels.cpu.memory import addresses, empty, prefer_huge_pages, workspace
+from weave_kernels.cpu.memory import blank_terms, floats, prefer_huge_pages
 from weave_kernels.cpu.norms import LayerNorm, layer_norm, normalise, normalise_back, store_sums
-from weave_kernels.cpu.simd import LANES, Pointer, inline, splat, subroutine
-from weave_kernels.cpu.tiles import clear, transpose
-from weaveface.kernels import GROUP_WIDTH, POINTS, DeformableWeights
-from weaveface.kernels.cpu.sampling import (
+from weave_kernels.cpu.sampling import (
     BORDER,
     TILE,
     Sampler,
@@ -49,6 +49,9 @@ from weaveface.kernels.cpu.sampling import (
     new_sampler,
     place_of,
 )
+from weave_kernels.cpu.simd import LANES, Pointer, inline, splat, subroutine
+from weave_kernels.cpu.tiles import clear, transpose
+from weave_kernels.interface import GROUP_WIDTH, POINTS, DeformableWeights, DeformInputs
 
 MOST_BANDS = 8  # Each takes a map's worth of memory.
 
@@ -237,39 +240,34 @@ def prepare_back(share: Share, layer: Layer, dx: Matrix, d: Gradients) -> None:
     transpose(of.conv + mine, 9, dtaps.data, channels, 9, channels)
 
 
-def _prepared(
-    x: Tensor, weights: DeformableWeights, epsilon: float, bands: int = 0
-) -> tuple[list[float], list[Matrix], Tensor]:
-    """The layer; with `bands`, room for the gradients of its values and its conv; and the memory that these lie in."""
-    batch, height, width, channels = x.shape
-    values = batch * bordered_size(height, width) * channels
-    sizes = [values, x.numel(), bands * values, x.numel() if bands else 0]
-    block = workspace(sum(sizes))
-    maps = [Matrix(address, channels) for address in addresses(block, sizes)[:4]]
-    layer = flatten(Layer(height, width, channels, weights.output_bias.numel(), epsilon, weights, _rows(x), *maps[:2]))
+def _prepared(inputs: DeformInputs, bands: int = 0) -> tuple[Layer, dict[str, Matrix]]:
+    """With `bands`, there is also room for the gradients of the layer's values and of its conv."""
+    (batch, height, width, channels), weights = inputs.x.shape, DeformableWeights(*floats(inputs.weights))
+    bordered, pixels = batch * bordered_size(height, width), batch * height * width
+    rows = {"values": bordered, "conv": pixels, "dvalues": bands * bordered, "dconv": pixels if bands else 0}
+    work = lay_out({name: (count, channels) for name, count in rows.items()})
+    x = _rows(inputs.x.float())
+    layer = packed(Layer(height, width, *inputs.sizes, inputs.epsilon, weights, x, work["values"], work["conv"]))
     prepare(count_segments(batch, height, width), layer)
-    return layer, maps[2:], block
+    return layer, work
 
 
 def _rows(x: Tensor) -> Matrix:
     return Matrix(x, x.shape[3])
 
 
-def forward(x: Tensor, weights: DeformableWeights, epsilon: float, out: Tensor) -> None:
-    layer, _, _block = _prepared(x, weights, epsilon)
+def deform_forward(inputs: DeformInputs, out: Tensor) -> None:
+    (batch, height, width, _), (layer, _) = out.shape, _prepared(inputs)
     prefer_huge_pages(out)
-    deform(x.shape[0] * ceil_div(x.shape[1] * x.shape[2], TILE), layer, _rows(out))
+    deform(batch * ceil_div(height * width, TILE), layer, _rows(out))
 
 
-def backward(
-    x: Tensor, weights: DeformableWeights, epsilon: float, dout: Tensor, dx: Tensor, *dweights: Tensor
-) -> None:
-    (batch, height, width, _), workers, sizes = x.shape, torch.get_num_threads(), [each.numel() for each in weights]
+def deform_backward(inputs: DeformInputs, dout: Tensor, gradients: Sequence[Tensor]) -> None:
+    (batch, height, width, _), workers, (dx, dweights) = dout.shape, torch.get_num_threads(), gradients
     bands = min(ceil_div(workers, batch), MOST_BANDS)
-    layer, (dvalues, dconv), _block = _prepared(x, weights, epsilon, bands)
-    terms = empty(workers, sum(sizes)).zero_()
-    d = flatten((bands, dvalues, dconv, addresses(terms, sizes)[:-1], sum(sizes)))
+    (layer, work), (terms, places) = _prepared(inputs, bands), blank_terms(inputs.weights, workers)
+    d = packed(Gradients(bands, work["dvalues"], work["dconv"], DeformableWeights._make(places), terms.shape[1]))
     prefer_huge_pages(dx)
-    deform_back(batch * bands, layer, _rows(dout), d)
+    deform_back(batch * bands, layer, _rows(dout.contiguous()), d)
     prepare_back(count_segments(batch, height, width), layer, _rows(dx), d)
-    torch.split_with_sizes_copy(terms.sum(0), sizes, out=[each.view(-1) for each in dweights])
+    torch.sum(terms, 0, out=dweights)

@@ -1,4 +1,4 @@
-"""DCNv3's sampling on Triton against its definition in float64, and the replay of CUDA graphs."""
+"""DCNv3's sampling on Triton against its definition in float64."""
 
 import json
 import subprocess
@@ -9,12 +9,16 @@ import torch
 
 from helpers import Recorder, assert_near, device_of, needs, perturbed
 from weave_fusion import use_backend
-from weaveface import replay
-from weaveface.kernels.operators import sample
-from weaveface.model.deformable import DCNv3, deformable_sample
+from weave_fusion.modules.deformable import DCNv3, deformable_sample
+from weave_fusion.ops import context
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 DEVICE = device_of("triton")
+
+
+@use_backend("triton")
+def sample(*tensors):
+    return context.sample(context.SampleInputs(*tensors))
 
 
 def make(shape, reach=2.0):
@@ -58,7 +62,7 @@ def test_a_broken_offset_spoils_its_own_pixel_only(bad):
 @needs("triton")
 def test_opcheck():
     tensors = [x.to(DEVICE).requires_grad_() for x in make((2, 3, 4, 2))]
-    assert set(torch.library.opcheck(torch.ops.weaveface.sample, tensors).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.weave_fusion.sample, ("triton", *tensors)).values()) == {"SUCCESS"}
 
 
 @needs("triton")
@@ -71,9 +75,9 @@ def test_shapes_that_do_not_fit_never_reach_the_kernels():
 @needs("triton")
 def test_the_layer_takes_the_kernels_by_itself():
     layer, x = perturbed(DCNv3(32, 16)).to(DEVICE), torch.randn(2, 5, 6, 32, device=DEVICE)
-    with use_backend("triton"), Recorder("weaveface") as recorder:
+    with use_backend("triton"), Recorder() as recorder:
         fast = layer(x)
-    assert recorder.names == ["weaveface::sample"]
+    assert recorder.names == ["weave_fusion::sample"]
     with use_backend("reference"):
         assert_near(fast, layer(x))
 
@@ -85,47 +89,15 @@ def test_the_triton_kernels_compile_once_for_all_sizes(capability):
 
     script = f"""
 import torch, offline_triton
-from weaveface.kernels import triton
+from weave_kernels.interface import SampleInputs
+from weave_kernels.triton import sampling
 def launch():
     for shape in (2, 5, 7, 2), (1, 1, 16, 2):
         x = torch.empty(*shape, 16)
-        triton.sample(*[x] * 4)
-        triton.sample_back(*[x] * 7)
+        sampling.sample_forward(SampleInputs(x, x, x), x)
+        sampling.sample_backward(SampleInputs(x, x, x), x, [x] * 3)
 print(len(set(offline_triton.compile_launches({capability}, launch))))
 """
     assert (
         json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment_without_interpreter())) == 2
     )
-
-
-def test_a_size_is_captured_at_its_third_call_and_the_count_is_bounded():
-    replayer = replay.Replayer(torch.nn.Identity())
-    assert [replayer._is_due("size") for _ in range(3)] == [False, False, True]
-    assert not any(replayer._is_due(size) for size in range(3 * replay.MOST_SIZES))
-    assert len(replayer._calls) <= replay.MOST_SIZES
-
-
-def test_weights_that_move_retire_their_graphs():
-    layer = torch.nn.Linear(4, 4)
-    replayer, other = replay.Replayer(layer), torch.nn.Linear(4, 4).state_dict()
-    first = replayer._addresses()
-    layer.load_state_dict(other)
-    assert replayer._addresses() == first
-    layer.load_state_dict(other, assign=True)
-    second = replayer._addresses()
-    layer.half()
-    assert len({first, second, replayer._addresses()}) == 3
-
-
-@pytest.mark.gpu
-@torch.no_grad()
-def test_replays_follow_the_input_and_the_weights_in_few_graphs():
-    layer = perturbed(DCNv3(16, 16)).cuda()
-    layer.register_forward_hook(lambda *call: (call[2],))
-    replayer = replay.Replayer(layer)
-    for width in range(1, 3 * replay.MOST_GRAPHS):
-        for _ in range(4):
-            x = torch.randn(1, 4, width, 16, device="cuda")
-            layer.offset.bias.normal_()
-            assert_near(replayer(x)[0], layer(x)[0])
-        assert 1 <= len(replayer._graphs) <= replay.MOST_GRAPHS

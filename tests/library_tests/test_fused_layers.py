@@ -11,10 +11,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 from helpers import Recorder, assert_near, perturbed
-from weave_fusion import use_backend
+from weave_fusion import ResidualCBAM, use_backend
+from weave_fusion.modules.deformable import DCNv3
 from weaveface import WeaveFace
-from weaveface.model.attention import ResidualCBAM
-from weaveface.model.deformable import DCNv3
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 SHAPES = [(2, 5, 7), (1, 1, 1), (3, 40, 1), (1, 3, 101)]
@@ -42,7 +41,7 @@ def compare(layer, x, tolerance=1e-4):
 
 
 def calls(layer, x):
-    with torch.no_grad(), Recorder("weaveface") as recorder:
+    with torch.no_grad(), Recorder() as recorder:
         layer(x)
     return recorder
 
@@ -87,7 +86,7 @@ def test_a_broken_offset_shows(bad):
 @torch.no_grad()
 def test_attention(shape, channels):
     layer, x = perturbed(ResidualCBAM(channels)).eval(), torch.randn(*shape, channels).permute(0, 3, 1, 2)
-    assert calls(layer, x).names == ["weaveface::attend"]
+    assert calls(layer, x).names == ["weave_fusion::attend"]
     for given in (x, x.contiguous(), -x.abs()):
         assert_near(layer(given), copy.deepcopy(layer).double()(given.double()), 1e-5)
 
@@ -109,8 +108,8 @@ def test_nan_shows_in_its_own_image_only(name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_opcheck(name):
     ((operator, arguments),) = calls(perturbed(LAYERS[name]()).eval(), torch.randn(2, 16, 3, 16)).calls
-    tensors = [x.detach().requires_grad_(name == "deform") for x in arguments[:-1]]
-    assert set(torch.library.opcheck(operator, (*tensors, arguments[-1])).values()) == {"SUCCESS"}
+    arguments = [x.detach().requires_grad_(name == "deform") if torch.is_tensor(x) else x for x in arguments]
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
 CHANGES = [
@@ -143,8 +142,12 @@ def test_every_change_of_the_module_shows_at_once(name, change):
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
 def test_maps_that_do_not_fit_never_reach_the_kernels(name):
-    with pytest.raises(ValueError, match=r"expected the shapes .*32"):
-        LAYERS[name]().eval()(torch.randn(1, 32, 2, 32))
+    layer = LAYERS[name]().eval()
+    ((operator, (backend, _, *others)),) = calls(layer, torch.randn(1, 16, 2, 16)).calls
+    with pytest.raises(RuntimeError, match=r"32"):  # The layers' own error.
+        layer(torch.randn(1, 32, 2, 32))
+    with pytest.raises(ValueError, match=r"must have shape .*32"):
+        operator(backend, torch.randn(1, 32, 2, 32), *others)
 
 
 def test_other_widths_run_layer_by_layer():
@@ -154,7 +157,9 @@ def test_other_widths_run_layer_by_layer():
 
 def test_the_default_network_is_fused():
     names = calls(WeaveFace().eval(), torch.randn(1, 3, 40, 50)).names
-    assert names == ["weaveface::attend"] * 6 + ["weaveface::deform"] * 15
+    assert names == [
+        f"weave_fusion::{name}" for name in ["attend"] * 3 + ["node"] * 12 + ["attend"] * 3 + ["deform"] * 15
+    ]
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -22,7 +22,7 @@ from weave_kernels.cpu.simd import (
     splat,
     subroutine,
 )
-from weaveface.kernels import GROUP_WIDTH, POINTS
+from weave_kernels.interface import GROUP_WIDTH, POINTS
 
 TILE = 32
 BORDER = 2

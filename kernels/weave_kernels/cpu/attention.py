@@ -1,18 +1,19 @@
 """ReLU(x + CBAM(x)) at inference, in three passes over the map. An item is a row of an image."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
 
+from weave_kernels.cpu.arguments import packed
 from weave_kernels.cpu.functions import sigmoid
-from weave_kernels.cpu.launch import Share, flatten, kernel, round_up
-from weave_kernels.cpu.matrices import Matrix, below, get, put
-from weave_kernels.cpu.memory import addresses, prefer_huge_pages, workspace
+from weave_kernels.cpu.launch import Share, kernel, round_up
+from weave_kernels.cpu.matrices import Matrix, below, get, lay_out, put
+from weave_kernels.cpu.memory import floats, prefer_huge_pages
+from weave_kernels.cpu.norms import batch_norm
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, inline, load, row_maxima, row_sums, splat, subroutine
-from weave_kernels.cpu.tiles import clear
-from weaveface.kernels import GATE_SIZE, AttentionWeights
+from weave_kernels.cpu.simd import LANES, Pointer, load, row_maxima, row_sums, splat, subroutine
+from weave_kernels.cpu.tiles import clear, copy
+from weave_kernels.interface import GATE_SIZE, AttendInputs, AttentionWeights
 
 _REACH = GATE_SIZE // 2
 
@@ -27,6 +28,7 @@ class Layer(NamedTuple):
     x: Matrix
     pooled: Matrix  # For each row: the channels' sums, then their maxima.
     summary: Matrix  # For each row: the gated pixels' maxima, then their means, with a vector of zeros on each side.
+    gates: Matrix  # For each image: its channel gate.
 
 
 @kernel
@@ -64,13 +66,6 @@ def _find_channel_gate(gate: Pointer, layer: Layer, image: int) -> None:
         gate[column] = sigmoid(load(gate, column))
 
 
-@inline
-def _enter_row(gate: Pointer, layer: Layer, row: int, share: Share) -> Matrix:
-    if row == share.first or row % layer.height == 0:
-        _find_channel_gate(gate, layer, row // layer.height)
-    return below(layer.x, row * layer.width)
-
-
 @kernel
 def summarise(share: Share, layer: Layer) -> None:
     gate, sums, maxima = (
@@ -79,7 +74,12 @@ def summarise(share: Share, layer: Layer) -> None:
         zeros(share.arena, LANES**2),
     )
     for row in range(share.first, share.stop):
-        x, summary = _enter_row(gate, layer, row, share), below(layer.summary, 2 * row)
+        image, y = divmod(row, layer.height)
+        if row == share.first or y == 0:
+            _find_channel_gate(gate, layer, image)
+        if y == 0:
+            copy(below(layer.gates, image).data, gate, layer.channels)
+        x, summary = below(layer.x, row * layer.width), below(layer.summary, 2 * row)
         clear(summary.data, 2 * summary.pitch)
         for first in range(0, layer.width, LANES):
             for pixel in range(LANES):
@@ -96,14 +96,13 @@ def summarise(share: Share, layer: Layer) -> None:
 
 @kernel
 def attend(share: Share, layer: Layer, out: Matrix) -> None:
-    weights, gate, spatial = (
-        layer.weights,
-        zeros(share.arena, 3 * layer.channels),
-        zeros(share.arena, layer.summary.pitch),
+    weights, spatial = layer.weights, zeros(share.arena, layer.summary.pitch)
+    norm = batch_norm(
+        share.arena, weights.norm_gain, weights.norm_shift, weights.mean, weights.variance, 1, layer.epsilon
     )
-    scale = weights.norm_gain[0] / math.sqrt(weights.variance[0] + layer.epsilon)
     for row in range(share.first, share.stop):
-        x, y = _enter_row(gate, layer, row, share), row % layer.height
+        image, y = divmod(row, layer.height)
+        x, gate = below(layer.x, row * layer.width), below(layer.gates, image).data
         for first in range(0, layer.width, LANES):
             total = splat(0.0)
             for line in range(max(-_REACH, -y), min(_REACH + 1, layer.height - y)):
@@ -112,7 +111,7 @@ def attend(share: Share, layer: Layer, out: Matrix) -> None:
                     for tap in range(GATE_SIZE):
                         part += taps[tap] * get(layer.summary, 2 * (row + line) + kind, LANES + first + tap - _REACH)
                     total += part
-            spatial[first] = sigmoid((total - weights.mean[0]) * scale + weights.norm_shift[0])
+            spatial[first] = sigmoid((total - norm.mean.data[0]) * norm.scale.data[0] + norm.shift.data[0])
         for pixel in range(layer.width):
             for column in range(0, layer.channels, LANES):
                 value = get(x, pixel, column)
@@ -124,14 +123,12 @@ def attend(share: Share, layer: Layer, out: Matrix) -> None:
                 )
 
 
-def forward(x: Tensor, weights: AttentionWeights, epsilon: float, out: Tensor) -> None:
-    batch, height, width, channels = x.shape
-    rows, pitches = batch * height, (channels, round_up(width, LANES) + 2 * LANES)
-    sizes = [2 * rows * pitch for pitch in pitches]
-    block = workspace(sum(sizes))
-    pooled, summary = map(Matrix, addresses(block, sizes), pitches)
-    hidden = weights.first_bias.numel()
-    layer = flatten(Layer(height, width, channels, hidden, epsilon, weights, Matrix(x, channels), pooled, summary))
+def attend_forward(inputs: AttendInputs, out: Tensor) -> None:
+    (batch, height, width, channels), weights = out.shape, AttentionWeights(*floats(inputs.weights))
+    rows, x = batch * height, Matrix(inputs.x.float(), channels)
+    summary = (2 * rows, round_up(width, LANES) + 2 * LANES)
+    work = lay_out({"pooled": (2 * rows, channels), "summary": summary, "gates": (batch, channels)})
+    layer = packed(Layer(height, width, *inputs.sizes, inputs.epsilon, weights, x, **work))
     prefer_huge_pages(out)
     pool(rows, layer)
     summarise(rows, layer)

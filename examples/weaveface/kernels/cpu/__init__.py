@@ -1,1 +1,0 @@
-"""Whole layers on Numba, for channels that fill whole vectors."""

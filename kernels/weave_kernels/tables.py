@@ -1,0 +1,27 @@
+"""A table is a named tuple of tensors, each annotated with a function from a layer's sizes to its shape."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, get_type_hints
+
+Table = TypeVar("Table", bound=tuple)
+_SHAPES: dict[type, list[Callable[[Any], tuple[int, ...]]]] = {}
+
+
+def table(kind: type[Table]) -> type[Table]:
+    _SHAPES[kind] = [hint.__metadata__[0] for hint in get_type_hints(kind, include_extras=True).values()]
+    return kind
+
+
+def misfit(tensors: Any, sizes: Any) -> str | None:
+    """Names the first tensor whose shape is not the table's."""
+    for name, x, shape in zip(tensors._fields, tensors, _SHAPES[type(tensors)], strict=True):
+        if x.shape != shape(sizes):
+            return f"{name} must have shape {list(shape(sizes))}, not {list(x.shape)}"
+    return None
+
+
+def conforming(tensors: Table, sizes: Any) -> Table:
+    """Contiguous, and of the table's shapes: kernels read raw memory."""
+    if problem := misfit(tensors, sizes):
+        raise ValueError(problem)
+    return type(tensors)(*[x.contiguous() for x in tensors])

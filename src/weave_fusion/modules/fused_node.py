@@ -1,0 +1,116 @@
+"""A WMF, alone or with its node's resizing and weighting, as the operator `node`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from weave_fusion.modules.fused import Plain, Wiring, output_dtype, plain_conv
+from weave_fusion.modules.layout import ChannelNorm
+from weave_fusion.modules.ss2d import SS2D, PartialSS2D
+from weave_fusion.ops.node import Epsilons, Moments, NodeInputs, NodeSizes, NodeWeights, kept_floats, misfit, node
+
+_WIDEST_ON_A_GPU = 256  # A program holds whole rows in registers.
+_BATCH_NORM = Plain(nn.BatchNorm2d, track_running_stats=True)
+_WIRING = Wiring(
+    {
+        "scan": Plain(PartialSS2D),
+        "scan.norm": Plain(ChannelNorm),
+        "scan.ss2d": Plain(SS2D),
+        "scan.ss2d.in_proj": plain_conv(1, bias=None),
+        "scan.ss2d.in_bn": _BATCH_NORM,
+        "scan.ss2d.conv": plain_conv(3),
+        "scan.ss2d.out_norm": Plain(ChannelNorm),
+        "scan.ss2d.out_proj": plain_conv(1, bias=None),
+        "scan.ss2d.out_bn": _BATCH_NORM,
+        "mix": plain_conv(1),
+    },
+    norm_gain="scan.norm.weight",
+    norm_shift="scan.norm.bias",
+    in_proj="scan.ss2d.in_proj.weight",
+    in_bn_gain="scan.ss2d.in_bn.weight",
+    in_bn_shift="scan.ss2d.in_bn.bias",
+    in_mean="scan.ss2d.in_bn.running_mean",
+    in_variance="scan.ss2d.in_bn.running_var",
+    conv="scan.ss2d.conv.weight",
+    conv_bias="scan.ss2d.conv.bias",
+    token_proj="scan.ss2d.token_weight",
+    dt_proj="scan.ss2d.dt_weight",
+    dt_bias="scan.ss2d.dt_bias",
+    A_log="scan.ss2d.A_log",
+    skip="scan.ss2d.skip",
+    out_norm_gain="scan.ss2d.out_norm.weight",
+    out_norm_shift="scan.ss2d.out_norm.bias",
+    out_proj="scan.ss2d.out_proj.weight",
+    out_bn_gain="scan.ss2d.out_bn.weight",
+    out_bn_shift="scan.ss2d.out_bn.bias",
+    out_mean="scan.ss2d.out_bn.running_mean",
+    out_variance="scan.ss2d.out_bn.running_var",
+    mix="mix.weight",
+    mix_bias="mix.bias",
+)
+
+
+def _norms(wmf: Any) -> tuple[Any, ...]:
+    """In the order of `Epsilons`."""
+    partial = wmf._modules["scan"]._modules
+    inner = partial["ss2d"]._modules
+    return partial["norm"], inner["in_bn"], inner["out_norm"], inner["out_bn"]
+
+
+def run_fused(
+    wmf: Any, backend: str, own: Tensor, neighbour: Tensor, input_weights: Tensor | None = None, pools: bool = False
+) -> Tensor | str:
+    """The channels-last output, or why only the layers will do. With `input_weights`, a whole node's output."""
+    if backend == "triton" and (own.shape[1] > _WIDEST_ON_A_GPU or torch.version.hip):
+        return f"the GPU's kernels take up to {_WIDEST_ON_A_GPU} channels, on NVIDIA's cards"
+    if isinstance(found := _WIRING.read(wmf), str):
+        return found
+    found["input_weights"] = own.new_empty(0) if input_weights is None else input_weights
+    weights = NodeWeights(*[found[name] for name in NodeWeights._fields])
+    running = Moments(*[found[name] for name in Moments._fields])
+    ss2d, (_, in_bn, _, out_bn) = wmf.scan.ss2d, (norms := _norms(wmf))
+    sizes = NodeSizes(own.shape[1], ss2d.scans, ss2d.channels, ss2d.d_state, ss2d.rank, input_weights is not None)
+    if problem := misfit(weights, sizes) or misfit(running, sizes):
+        return problem
+    measures = in_bn.training
+    if out_bn.training != measures:
+        return "only one of its BatchNorms is training"
+    if measures and (in_bn.momentum is None or out_bn.momentum is None):
+        return "a BatchNorm has no momentum"
+
+    has_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in (own, neighbour, *weights)])  # noqa: C419
+    if has_gradient:  # The backward pass reads both maps. Those that the layers would not keep, a caller may overwrite.
+        neighbour = neighbour.clone(memory_format=torch.channels_last)
+        if not weights.input_weights.requires_grad:
+            own = own.clone(memory_format=torch.channels_last)
+    kept = kept_floats(own, sizes) if has_gradient or measures else 0
+    epsilons, dtype = Epsilons(*[norm.eps for norm in norms]), output_dtype(own, weights.mix)
+    out, moments, _ = node(NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype))
+    if measures:
+        batch, tokens = Moments.viewing(moments), _count_tokens(own)
+        _track(in_bn, batch.in_mean, batch.in_variance, tokens)
+        _track(out_bn, batch.out_mean, batch.out_variance, tokens)
+    return out
+
+
+def _count_tokens(own: Tensor) -> int:
+    return 2 * own.shape[0] * own.shape[2] * own.shape[3]
+
+
+def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
+    for running, latest in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
+        running.lerp_(latest.to(running.dtype), norm.momentum)
+    norm.num_batches_tracked.add_(1)
+
+
+def run_layers(wmf: Any, inputs: NodeInputs, x1: Tensor, x2: Tensor) -> tuple[Tensor, ...]:
+    """What the operator makes of the two maps, from the layers of a blank WMF of its sizes."""
+    for norm, epsilon in zip(_norms(wmf.train(inputs.measures)), inputs.epsilons, strict=True):
+        norm.eps, norm.momentum, norm.num_batches_tracked = epsilon, 1.0, None
+    moments = Moments(*(x.clone() for x in inputs.running))
+    out = _WIRING.run(wmf, inputs.weights._asdict() | moments._asdict(), x1, x2)
+    if not inputs.measures:
+        return (out,)
+    biased = torch.cat((moments.in_variance, moments.out_variance)) * (1 - 1 / _count_tokens(x1))
+    return out, torch.stack((torch.cat((moments.in_mean, moments.out_mean)), biased))
