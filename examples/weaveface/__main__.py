@@ -1,6 +1,20 @@
-"""`python -m weaveface`, which is also how `torchrun -m` starts it."""
+"""The `weaveface` command and `python -m weaveface`, which is also how `torchrun -m` starts it."""
 
-from weaveface.cli import app
+import sys
+
+_FOR_DETECTION = ("PIL", "rich", "safetensors", "torchvision", "typer")
+
+
+def main() -> None:
+    try:
+        from weaveface.cli import app
+
+        app(prog_name="weaveface")
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        extra = "face" if package in _FOR_DETECTION else "all"
+        sys.exit(f'error: this needs {package}. In weave-fusion\'s folder, run: pip install ".[{extra}]"')
+
 
 if __name__ == "__main__":
-    app(prog_name="weaveface")
+    main()

@@ -1,7 +1,5 @@
 """Weave Mamba Fusion for PyTorch detectors."""
 
-from importlib.metadata import version
-
 from weave_fusion.hosts import GatedNeck, TimmFeatures, TimmPyramid, swap_neck
 from weave_fusion.modules.attention import ResidualCBAM
 from weave_fusion.modules.authors import load_authors_state
@@ -17,7 +15,7 @@ from weave_fusion.ops.backends import KernelWarning, backend_for, use_backend
 from weave_fusion.ops.selective_scan import selective_scan
 from weave_fusion.ops.weave import deweave, weave
 
-__version__ = version("weave-fusion")
+__version__ = "0.2.0.dev0"
 __all__ = [
     "FUSIONS",
     "NECKS",

@@ -1,6 +1,5 @@
 """The commands that convert or describe a network."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -34,9 +33,9 @@ def export(output: Annotated[Path, Argument(help="The .onnx file to create.")], 
     from weaveface.export import export_onnx
     from weaveface.weights import load
 
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with Console(stderr=True).status("Tracing the network, which takes a few minutes"):
-        error = export_onnx(load(weights), output)
+    console = Console(stderr=True, highlight=False)
+    with console.status("Exporting"):
+        error = export_onnx(load(weights), output, console.print)
     print(f"Wrote {output}. At three other sizes, onnxruntime agrees with PyTorch within {error:.1e}.")
 
 

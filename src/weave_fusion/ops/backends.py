@@ -71,11 +71,11 @@ def backend_for(x: Tensor) -> str:
 
 def resolve(requested: str, x: Tensor) -> str:
     """The fastest back end for `x`, or the requested one if it can take `x`."""
-    native = _native(x)
+    own = native(x)
     if requested == "auto":
-        return "portable" if native is None or native in unusable else native
-    on_cuda = requested == "mamba_ssm" and native == "triton"
-    if requested in _MODULES and requested != native and not on_cuda and not _is_interpreted(requested, x):
+        return "portable" if own is None or own in unusable else own
+    on_cuda = requested == "mamba_ssm" and own == "triton"
+    if requested in _MODULES and requested != own and not on_cuda and not _is_interpreted(requested, x):
         raise ValueError(
             f"the {requested!r} back end takes float32, float16 and bfloat16 tensors on "
             f"{'the CPU' if requested == 'cpu' else 'a CUDA device'}, not {x.dtype} on {x.device}"
@@ -83,7 +83,7 @@ def resolve(requested: str, x: Tensor) -> str:
     return requested
 
 
-def _native(x: Tensor) -> str | None:
+def native(x: Tensor) -> str | None:
     if x.dtype not in _KERNEL_DTYPES:
         return None
     return "cpu" if x.is_cpu else "triton" if x.is_cuda else None
@@ -99,7 +99,7 @@ def _is_interpreted(backend: str, x: Tensor) -> bool:
 
 def report_unusable(x: Tensor) -> None:
     """Warns, once for each back end, if the one for `x` is out of use."""
-    if (name := _native(x)) in unusable and name not in _reported:
+    if (name := native(x)) in unusable and name not in _reported:
         _reported.add(name)
         warnings.warn(
             f"weave_fusion is using its slower portable back end, since the {name!r} kernels cannot run: "
