@@ -17,6 +17,7 @@ from timm.utils import ModelEmaV3
 from torch.utils.data import DataLoader, DistributedSampler
 
 from weave_fusion import no_decay_parameters
+from weaveface.storage import optimizer_state, restore_optimizer
 
 from . import InputError
 from .checkpoint import Checkpoint
@@ -97,8 +98,8 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         groups = {"model": self.detector.state_dict(), "average": self.average.module.state_dict()}
-        for name, parameter in self.detector.named_parameters():
-            for key, value in self.optimizer.state.get(parameter, {}).items():
+        for name, values in optimizer_state(self.optimizer, self.detector).items():
+            for key, value in values.items():
                 groups.setdefault(f"optimizer.{key}", {})[name] = value
         return Checkpoint(self.architecture, asdict(self.recipe), self.epoch, groups)
 
@@ -109,14 +110,10 @@ class Trainer:
         self.epoch = saved.epoch
         self.detector.load_state_dict(saved.groups["model"])
         self.average.module.load_state_dict(saved.groups["average"])
-        names = {parameter: name for name, parameter in self.detector.named_parameters()}
-        ordered = [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
-        states = {key.split(".")[1]: group for key, group in saved.groups.items() if key.startswith("optimizer.")}
-        state = {index: {key: group[name] for key, group in states.items()} for index, name in enumerate(ordered)}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
-        for weight, moments in self.optimizer.state.items():
-            if weight.ndim == 4:  # CUDA's fast update needs them in the weight's own layout.
-                moments |= {key: torch.empty_like(weight).copy_(m) for key, m in moments.items() if m.ndim == 4}
+        kinds = {key.split(".")[1]: group for key, group in saved.groups.items() if key.startswith("optimizer.")}
+        names = dict(self.detector.named_parameters())
+        state = {name: {kind: group[name] for kind, group in kinds.items()} for name in names}
+        restore_optimizer(self.optimizer, self.detector, state)
 
     def _run_epoch(self) -> float:
         accelerator, steps = self.accelerator, len(self.loader)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from weaveface.errors import InputError
 
@@ -10,11 +10,29 @@ PAPER_SIZE = (640, 480)
 DEFAULT_THRESHOLD = 0.5  # The model card has the precision and recall behind it.
 BENCHMARK_THRESHOLD = 0.02
 MAX_MEGAPIXELS = 8.3  # A 4K frame, and more than the largest view of the multi-scale test.
-# Where each named recipe differs from the defaults of `Recipe`.
-RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "quick": {"epochs": 40, "batch_size": 4, "size": 480, "lr": 6e-3, "weight_decay": 0.04, "decay_scans": False},
+
+
+class RecipeKind(NamedTuple):
+    defaults: dict[str, Any]  # Where it differs from those of `Recipe`.
+    grids: tuple[int, ...] = ()  # If its samples are grids of crops: the tiles a side, in turn.
+    can_decay_scans: bool = True
+
+
+RECIPES = {
+    "paper": RecipeKind({}),
+    # Small tiles are dense in faces; large ones hold large faces.
+    "quick": RecipeKind(
+        {"epochs": 40, "batch_size": 4, "size": 480, "lr": 6e-3, "weight_decay": 0.04, "decay_scans": False},
+        grids=(1, 2, 3, 4),
+        can_decay_scans=False,
+    ),
 }
+
+
+def _kind_of(name: str) -> RecipeKind:
+    if name not in RECIPES:
+        raise InputError(f"unknown recipe {name!r}: choose {' or '.join(RECIPES)}")
+    return RECIPES[name]
 
 
 def require_range(name: str, value: float, low: float, high: float = math.inf) -> None:
@@ -71,12 +89,13 @@ class Recipe:
     name: str = "paper"  # decides the samples, the loss, the optimiser and its schedule
 
     def __post_init__(self) -> None:
-        if self.name not in RECIPE_DEFAULTS:
-            raise InputError(f"unknown recipe {self.name!r}: choose {' or '.join(RECIPE_DEFAULTS)}")
-        if self.name == "quick" and self.size % 12:
-            raise InputError(f"the quick recipe's size must be a multiple of 12, for its tiles, not {self.size}")
-        if self.name == "quick" and self.decay_scans:
-            raise InputError("the quick recipe decays only its matrices, so it cannot decay the scans")
+        kind = _kind_of(self.name)
+        if self.size % (multiple := math.lcm(*kind.grids)):
+            raise InputError(
+                f"the {self.name} recipe's size must be a multiple of {multiple}, for its tiles, not {self.size}"
+            )
+        if self.decay_scans and not kind.can_decay_scans:
+            raise InputError(f"the {self.name} recipe decays only its matrices, so it cannot decay the scans")
         require_range("epochs", self.epochs, 1)
         require_range("batch size", self.batch_size, 1, 65536)
         require_range("size", self.size, 64, 4096)
@@ -92,7 +111,7 @@ class Recipe:
     def named(cls, name: str, **changes: Any) -> "Recipe":
         """The recipe of that name, with the `changes` that are not None."""
         given = {key: value for key, value in changes.items() if value is not None}
-        return cls(name=name, **RECIPE_DEFAULTS.get(name, {}) | given)
+        return cls(name=name, **_kind_of(name).defaults | given)
 
 
 @dataclass(frozen=True)

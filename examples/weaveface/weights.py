@@ -1,6 +1,5 @@
 """Weight files: safetensors whose metadata holds a format version and the architecture."""
 
-import json
 import os
 import pickle
 from collections.abc import Iterator, Mapping
@@ -9,18 +8,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from weaveface.authors import from_authors_state
 from weaveface.errors import InputError
-from weaveface.files import write_atomically
 from weaveface.model.network import WeaveFace
 from weaveface.settings import Config
+from weaveface.storage import FileFormat
 
-FORMAT_VERSION = 1
+FORMAT = FileFormat("weaveface", "format_version", 1)
 INCLUDED = Path(__file__).with_name("widerface.safetensors")
 TORCH_SUFFIXES = (".pth", ".pt")
 
@@ -29,9 +27,7 @@ def write_file(path: Path, network: WeaveFace, tensors: Mapping[str, Tensor], en
     """Writes the network with more `tensors`, whose names have a slash, and more metadata `entries`."""
     if path.suffix.lower() in TORCH_SUFFIXES:
         raise InputError(f"{path}: weights are saved as safetensors, so the name should end in .safetensors")
-    header = {"format_version": FORMAT_VERSION, "config": asdict(network.config), **entries}
-    tensors = {name: tensor.contiguous() for name, tensor in {**network.state_dict(), **tensors}.items()}
-    write_atomically(path, safetensors.torch.save(tensors, {"weaveface": json.dumps(header)}))
+    FORMAT.write(path, {**network.state_dict(), **tensors}, {"config": asdict(network.config), **entries})
 
 
 @contextmanager
@@ -50,11 +46,8 @@ def reading(path: Path, expected: str) -> Iterator[None]:
 
 def read_file(path: Path) -> tuple[WeaveFace, dict[str, Tensor], dict[str, Any]]:
     """The inverse of `write_file`."""
-    with reading(path, "a WeaveFace weights file"), safe_open(path, "pt") as file:
-        header = json.loads((file.metadata() or {})["weaveface"])
-        if (version := header["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"format version {version} is newer than this release reads: upgrade weave-fusion")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    with reading(path, "a WeaveFace weights file"):
+        tensors, header = FORMAT.read(path)
         network = WeaveFace(Config(**header["config"]))
         network.load_state_dict({name: tensors.pop(name) for name in list(tensors) if "/" not in name})
     return network, tensors, header

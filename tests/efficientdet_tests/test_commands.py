@@ -76,7 +76,7 @@ def test_checkpoint_format_and_what_evaluate_refuses(folder, document, tmp_path)
     assert "is not empty" in run("evaluate", path, folder, "--out", folder, status=1)
     assert "as a checkpoint" in run("evaluate", folder / "annotations.json", folder, status=1)
     save_file({}, tmp_path / "new.safetensors", {"weave_fusion.efficientdet": json.dumps({"version": 2})})
-    assert "newer release" in run("evaluate", tmp_path / "new.safetensors", folder, status=1)
+    assert "newer than this release" in run("evaluate", tmp_path / "new.safetensors", folder, status=1)
     document["categories"][0]["name"] = "[green]"
     (folder / "annotations.json").write_text(json.dumps(document))
     assert "unknown categories ['[green]']" in run("evaluate", path, folder, status=1)

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 
 import weaveface
 from weaveface import Config, InputError, Recipe, WeaveFace
-from weaveface.training.checkpoint import read_checkpoint, restore_moments
+from weaveface.storage import restore_optimizer
+from weaveface.training.checkpoint import read_checkpoint
 from weaveface.training.optimizer import build_optimizer
 from weaveface.training.recipes import Quick
 from weaveface_tests.helpers import SMALL, relative_error
@@ -38,7 +39,7 @@ def test_checkpoint_format_1(tmp_path):
     tensors = network.state_dict() | {f"optimizer/heads.0.bias/{kind}": value for kind, value in moments.items()}
     save_file(tensors, path, {"weaveface": json.dumps(json.loads(HEADER_V1) | json.loads(RUN_V1))})
     checkpoint, optimizer = read_checkpoint(path, Config(), Recipe(), "abc"), build_optimizer(network, Recipe())
-    restore_moments(optimizer, network, checkpoint.moments)
+    restore_optimizer(optimizer, network, checkpoint.moments)
     assert (checkpoint.state.step, checkpoint.state.seconds) == (7, 1.5)
     torch.testing.assert_close(optimizer.state[network.heads[0].bias], moments)
     torch.testing.assert_close(weaveface.load(path).state_dict(), network.state_dict())
@@ -53,7 +54,7 @@ def test_a_quick_checkpoint_of_format_1(tmp_path):
     save_file(network.state_dict() | tensors, path, {"weaveface": json.dumps(json.loads(HEADER_V1) | header)})
     recipe = Recipe(name="quick", size=480, decay_scans=False)
     optimizer = Quick(network, recipe).optimizer
-    restore_moments(optimizer, network, read_checkpoint(path, Config(), recipe, "abc", "def").moments)
+    restore_optimizer(optimizer, network, read_checkpoint(path, Config(), recipe, "abc", "def").moments)
     torch.testing.assert_close(optimizer.state[network.shuffle[0].reduce.conv.weight], moments)
 
 

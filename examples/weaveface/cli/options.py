@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from weaveface.errors import InputError
 from weaveface.settings import (
-    RECIPE_DEFAULTS,
+    RECIPES,
     Config,
     Execution,
     Recipe,
@@ -23,7 +23,7 @@ def model_option(text: str) -> Any:
 
 
 def recipe_option(text: str, *names: str, default_of: str | None = None) -> Any:
-    shown = default_of and ", ".join(f"{name} {getattr(Recipe.named(name), default_of)}" for name in RECIPE_DEFAULTS)
+    shown = default_of and ", ".join(f"{name} {getattr(Recipe.named(name), default_of)}" for name in RECIPES)
     return Option(*names, help=text, rich_help_panel="Recipe", show_default=shown or True)
 
 

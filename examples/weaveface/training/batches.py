@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from weaveface.errors import InputError
 from weaveface.images import read_ahead, read_image
-from weaveface.settings import Recipe
+from weaveface.settings import RECIPES, Recipe
 from weaveface.training.augment import Crop, crop_points, draw_colours, draw_crop, render
 from weaveface.training.dataset import Example
-from weaveface.training.mosaic import GRIDS, FacePicker
+from weaveface.training.mosaic import FacePicker
 
 MAX_CACHE_SHARE = 0.8
 
@@ -73,7 +73,8 @@ class _Planner(Dataset):
     def __init__(self, examples: Sequence[Example], recipe: Recipe, cached: bool) -> None:
         self.examples, self.recipe = examples, recipe
         self.cache_starts = _starts(examples) if cached else None
-        self.picker = FacePicker(examples) if recipe.name == "quick" else None
+        self.grids = RECIPES[recipe.name].grids
+        self.picker = FacePicker(examples) if self.grids else None
 
     def __getitem__(self, places: range) -> _Plan | InputError:
         try:
@@ -84,7 +85,7 @@ class _Planner(Dataset):
     def _tiles(self, place: int, rng: np.random.Generator) -> list[tuple[int, Crop]]:
         """The examples and their crops that make up a sample, row by row of a square grid."""
         if self.picker:
-            grid = GRIDS[place % len(GRIDS)]
+            grid = self.grids[place % len(self.grids)]
             return [self.picker.draw(grid, self.recipe.size // grid, rng) for _ in range(grid * grid)]
         epoch, turn = divmod(place, len(self.examples))
         index = _epoch_order(self.recipe.seed, epoch, len(self.examples))[turn]

@@ -1,6 +1,5 @@
 """A run's checkpoint: a weights file that also holds the optimiser's state, by parameter name, and the run's own."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 from weaveface.errors import InputError
 from weaveface.model.network import WeaveFace
 from weaveface.settings import Config, Recipe
+from weaveface.storage import OptimizerState, optimizer_state
 from weaveface.weights import read_file, reading, write_file
 
 
@@ -29,7 +29,7 @@ class RunState:
 
 class Checkpoint(NamedTuple):
     weights: dict[str, Tensor]
-    moments: dict[str, Tensor]
+    moments: OptimizerState
     state: RunState
 
 
@@ -38,16 +38,20 @@ def save_checkpoint(
 ) -> None:
     moments = {
         f"optimizer/{name}/{kind}": value
-        for name, parameter in network.named_parameters()
-        for kind, value in optimizer.state.get(parameter, {}).items()
+        for name, values in optimizer_state(optimizer, network).items()
+        for kind, value in values.items()
     }
     write_file(path, network, moments, {"recipe": asdict(recipe), "run": asdict(state)})
 
 
 def read_checkpoint(path: Path, config: Config, recipe: Recipe, data: str, start: str = RunState.start) -> Checkpoint:
     """Refuses a checkpoint of other settings or labels: going on from it would give neither run's result."""
-    network, moments, header = read_file(path)
+    network, tensors, header = read_file(path)
+    moments: OptimizerState = {}
     with reading(path, "a training checkpoint"):
+        for key, value in tensors.items():
+            _, name, kind = key.split("/")
+            moments.setdefault(name, {})[kind] = value
         state = RunState(**header["run"])
         its_recipe = Recipe(**header["recipe"] | {"crop_scales": tuple(header["recipe"]["crop_scales"])})
     saved = asdict(network.config) | asdict(its_recipe) | {"labels": state.data, "start": state.start}
@@ -57,13 +61,3 @@ def read_checkpoint(path: Path, config: Config, recipe: Recipe, data: str, start
             f"{path} belongs to another run ({'; '.join(changes)}): repeat its settings, or train into another folder"
         )
     return Checkpoint(network.state_dict(), moments, state)
-
-
-def restore_moments(optimizer: torch.optim.Optimizer, network: WeaveFace, moments: Mapping[str, Tensor]) -> None:
-    parameters = dict(network.named_parameters())
-    for key, value in moments.items():
-        _, name, kind = key.split("/")
-        parameter = parameters[name]
-        # The fused step walks a parameter and its moments by address, so they must share their layout.
-        placed = value.to(parameter.device) if kind == "step" else torch.empty_like(parameter).copy_(value)
-        optimizer.state[parameter][kind] = placed

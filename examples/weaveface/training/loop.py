@@ -26,8 +26,9 @@ from weaveface.files import refuse_existing
 from weaveface.model.backbones import BACKBONES
 from weaveface.model.network import WeaveFace
 from weaveface.settings import BENCHMARK_THRESHOLD, Config, Execution, Recipe
+from weaveface.storage import restore_optimizer
 from weaveface.training.batches import Batch, batches, decode_all, share_of_step
-from weaveface.training.checkpoint import RunState, read_checkpoint, restore_moments, save_checkpoint
+from weaveface.training.checkpoint import RunState, read_checkpoint, save_checkpoint
 from weaveface.training.dataset import Example, fingerprint
 from weaveface.training.loss import TERMS
 from weaveface.training.recipes import METHODS
@@ -142,7 +143,7 @@ class Trainer:
         (checkpoint,) = broadcast_object_list([checkpoint])
         if checkpoint is not None:
             self.network.load_state_dict(checkpoint.weights)
-            restore_moments(self.optimizer, self.network, checkpoint.moments)
+            restore_optimizer(self.optimizer, self.network, checkpoint.moments)
             self.state = checkpoint.state
             if self.accelerator.scaler and self.state.scaler:
                 self.accelerator.scaler.load_state_dict(self.state.scaler)

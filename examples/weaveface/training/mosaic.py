@@ -7,9 +7,8 @@ import numpy as np
 from weaveface.training.augment import Crop
 from weaveface.training.dataset import Example
 
-# Successive samples have this many tiles a side. Small tiles are dense in faces; large ones hold large faces.
-GRIDS = (1, 2, 3, 4)
-# As shares of a tile's side. Without small faces in large tiles, any large area free of seams would pass for a face.
+# By the tiles a side, as shares of a tile's side.
+# Without small faces in large tiles, any large area free of seams would pass for a face.
 FACE_SIZES = {1: (0.035, 1.0), 2: (0.07, 0.95), 3: (0.07, 0.6), 4: (0.08, 0.55)}
 ZOOMS = (0.35, 2.0)  # Below this range bilinear resizing aliases; above it, a face is only blur.
 BACKGROUND_SHARE = 0.3
