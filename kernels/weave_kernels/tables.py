@@ -1,6 +1,7 @@
 """A table is a named tuple of tensors, each annotated with a function from a layer's sizes to its shape."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar, get_type_hints
 
 Table = TypeVar("Table", bound=tuple)
@@ -20,8 +21,13 @@ def misfit(tensors: Any, sizes: Any) -> str | None:
     return None
 
 
+@lru_cache
+def _shapes(kind: Any, sizes: Any) -> list[tuple[int, ...]]:
+    return [shape(sizes) for shape in _SHAPES[kind]]
+
+
 def conforming(tensors: Table, sizes: Any) -> Table:
     """Contiguous, and of the table's shapes: kernels read raw memory."""
-    if problem := misfit(tensors, sizes):
-        raise ValueError(problem)
+    if [x.shape for x in tensors] != _shapes(tensors.__class__, sizes):
+        raise ValueError(misfit(tensors, sizes))
     return type(tensors)(*[x.contiguous() for x in tensors])

@@ -13,6 +13,9 @@ from export_tests.hosts import HOSTS
 from helpers import perturbed
 from hosts_tests.support import calibrate, open_gates
 from weave_fusion import WMF, swap_neck
+from weaveface import Config, WeaveFace
+from weaveface.export import export_onnx
+from weaveface.model.network import Candidates
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -38,6 +41,16 @@ def test_ultralytics_own_exports(ultralytics, name, tmp_path, monkeypatch):
     files += [("OpenVINO", export(format="openvino") / f"{name}.xml"), ("TorchScript", export(format="torchscript"))]
     # The first output is the predictions, with a segmenter's prototypes.
     assert_files_compute(Flat(yolo.model, lambda model, x: model(x)[0]), files, tmp_path, [(photo,)], 1e-3)
+
+
+def test_weaveface(tmp_path):
+    network = perturbed(WeaveFace(Config(neck="fpn", scans=1)))
+    model, rgb = Flat(Candidates(network)), torch.randint(256, (2, 1, 64, 96, 3), dtype=torch.uint8)
+    calibrate(model, torch.randint(256, (4, 64, 96, 3), dtype=torch.uint8))
+    files = write_files(model, (rgb[0],), tmp_path, QUICK_FORMATS)
+    export_onnx(network, tmp_path / "command.onnx")
+    files += [(runtime, tmp_path / "command.onnx") for runtime in READ_ONNX]
+    assert_files_compute(model, files, tmp_path, [(rgb[1],)], 1e-3)
 
 
 def test_compiled_ahead_of_time(tmp_path):

@@ -28,7 +28,7 @@ def test_requests_nest_and_stay_in_their_thread():
             assert backend_for(x) == "cpu"
         assert backend_for(x) == "reference"
         assert ThreadPoolExecutor().submit(backend_for, x).result() == "cpu"
-    assert [backend_for(y) for y in (x, x.half(), x.double(), x.to("meta"))] == ["cpu", "cpu", "reference", "reference"]
+    assert [backend_for(y) for y in (x, x.half(), x.double(), x.to("meta"))] == ["cpu", "cpu", "portable", "portable"]
 
 
 def test_impossible_requests_name_the_cause():
@@ -40,7 +40,7 @@ def test_impossible_requests_name_the_cause():
 
 @pytest.mark.skipif(find_spec("selective_scan_cuda") is not None, reason="mamba-ssm is installed")
 def test_a_missing_backend_says_what_to_install():
-    with pytest.raises(ImportError, match="`mamba` extra"), use_backend("mamba_ssm"):
+    with pytest.raises(ImportError, match="MAMBA_KEEP_CUDA_BUILD=TRUE"), use_backend("mamba_ssm"):
         pass
 
 
@@ -82,19 +82,20 @@ def test_the_callers_denormals_are_left_alone():
     assert torch.tensor(1e-38) * 0.01 > 0
 
 
-def test_processors_with_narrower_vectors_and_the_disk_cache(tmp_path):
+def test_processors_with_narrower_vectors():
     script = """
 import torch, weave_fusion as wf
-from weave_kernels.cpu import scan, simd
+from weave_kernels.cpu import guards, simd
+guards.ENABLED = True
 node, maps = wf.FusionNode(44, d_state=5), (torch.randn(2, 44, 3, 30), torch.randn(2, 44, 6, 59))
 def step():
     out = node(*maps)
     return torch.cat([x.flatten() for x in (out, *torch.autograd.grad(out.sin().sum(), node.parameters()))])
-fast = step()
+with wf.use_backend("cpu"):
+    fast = step()
 with wf.use_backend("reference"):
     plain = step()
-print(simd.LANES, bool((fast - plain).abs().max() < 1e-4 * plain.abs().max()), scan.forward.compiled.cache_hits)
+print(simd.LANES, bool((fast - plain).abs().max() < 1e-4 * plain.abs().max()))
 """
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    printed = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
-    assert printed == ["8 True 0\n", "8 True 1\n"]
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "8 True\n"

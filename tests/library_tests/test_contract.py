@@ -89,12 +89,18 @@ def test_compiles_with_inductor(backend, name):
     assert_all_near(case.buffers(), twin.buffers())
 
 
-def test_torch_export(case):
-    maps, saved = case.example(), io.BytesIO()
-    torch.export.save(torch.export.export(case, maps, dynamic_shapes=every_size_dynamic(maps)), saved)
+@pytest.mark.parametrize("backend", ["auto", "cpu"])
+def test_torch_export(case, backend):
+    """Free sizes take PyTorch seconds for each portable scan, so `export_tests` has those."""
+    maps, saved, keeps_kernels = case.example(), io.BytesIO(), backend == "cpu"
+    with use_backend(backend):
+        program = torch.export.export(case, maps, dynamic_shapes=every_size_dynamic(maps) if keeps_kernels else None)
+    has_scan = any(isinstance(module, SS2D) for module in case.modules())
+    assert ("ops.weave_fusion" in program.graph_module.code) == (has_scan and keeps_kernels)
+    torch.export.save(program, saved)
     saved.seek(0)
     exported = torch.export.load(saved).module()
-    for maps in (case.example(*size) for size in OTHER_SIZES):
+    for maps in (case.example(*size) for size in (OTHER_SIZES if keeps_kernels else [()])):
         assert_all_near(exported(*maps), case(*maps))
 
 
@@ -102,13 +108,15 @@ def test_torch_export(case):
 def test_onnx(case, dynamo, tmp_path):
     maps, path = case.example(), tmp_path / "model.onnx"
     names = [f"map{index}" for index in range(len(maps))]
+    is_fixed = dynamo and any(isinstance(module, SS2D) for module in case.modules())
     if dynamo:
-        torch.onnx.export(case, maps, path, input_names=names, dynamic_shapes=every_size_dynamic(maps))
+        sizes = None if is_fixed else every_size_dynamic(maps)
+        torch.onnx.export(case, maps, path, input_names=names, dynamic_shapes=sizes)
     else:
         axes = {name: {0: "batch", 2: f"{name}_height", 3: f"{name}_width"} for name in names}
         torch.onnx.export(case, maps, path, input_names=names, dynamic_axes=axes, dynamo=False)
     session = onnxruntime.InferenceSession(path)
-    for maps in (case.example(*size) for size in [*OTHER_SIZES, (3, 4, 1)]):
+    for maps in (case.example(*size) for size in ([()] if is_fixed else [*OTHER_SIZES, (3, 4, 1)])):
         assert_all_near(session.run(None, {name: x.numpy() for name, x in zip(names, maps, strict=True)}), case(*maps))
 
 

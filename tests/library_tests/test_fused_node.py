@@ -1,6 +1,8 @@
 """The fused node against the same module, layer by layer in float64."""
 
 import copy
+import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,9 +18,11 @@ from helpers import (
     assert_near,
     device_of,
     is_interpreted,
+    needs,
     perturbed,
     pyramid,
 )
+from tf32 import truncating_products
 from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend, use_fast_path
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -44,11 +48,15 @@ def results(module, maps, dout):
 def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32):
     module, maps = module.to(dtype), [x.to(dtype) for x in maps]
     dout = torch.randn_like(maps[0])
-    expected = results(copy.deepcopy(module).double(), maps, dout)
+    with use_backend("reference"):
+        expected = results(copy.deepcopy(module).double(), maps, dout)
     with use_backend(backend):
         actual = results(module.to(device_of(backend)), maps, dout)
     for name, exact in expected.items():
-        assert_near(actual[name], exact, tolerance, name, floor=1.0)  # Some gradients are 0 but for rounding.
+        # Where BatchNorm takes a shift out again, its gradient is 0 but for the rounding of terms like the gain's.
+        is_zero = name.endswith("norm.bias") and exact.abs().max() < 1e-12
+        floor = expected[name.replace("bias", "weight")].abs().max().item() if is_zero else 0.0
+        assert_near(actual[name], exact, tolerance, name, floor)
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -140,11 +148,11 @@ def test_the_threads_may_change_between_the_passes():
 
 @pytest.mark.parametrize("backend", KERNELS)
 def test_ties_in_the_pool_and_a_weight_below_zero(backend):
-    maps = [torch.randn(1, 8, 2, 3), torch.randint(-1, 2, (1, 8, 3, 6)).float()]
-    for weights in ([0.7, 1.2], [-0.5, 1.0]):
+    tied, other = torch.randint(-1, 2, (1, 8, 3, 6)).float(), torch.randn(1, 8, 2, 3)
+    for weights, neighbour in (([0.7, 1.2], tied), ([-0.5, 1.0], other)):
         node = perturbed(FusionNode(8, scans=1, d_state=2)).eval()
         node.input_weights.data = torch.tensor(weights)
-        compare(backend, node, maps)
+        compare(backend, node, [torch.randn(1, 8, 2, 3), neighbour])
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -152,6 +160,15 @@ def test_ties_in_the_pool_and_a_weight_below_zero(backend):
 def test_half_precision_rounds_only_the_results(backend, dtype):
     node = perturbed(FusionNode(8, scans=1, d_state=2))
     compare(backend, node, pyramid([8, 8], 2, 3), torch.finfo(dtype).eps * 2, dtype)
+
+
+@needs("triton")
+def test_tf32_as_on_a_gpu_by_default(monkeypatch):
+    """Triton's interpreter multiplies in float32, so here its operands lose the 13 bits that the tensor cores drop."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    with truncating_products() if os.environ.get("TRITON_INTERPRET") else nullcontext([None]) as truncated:
+        compare("triton", perturbed(FusionNode(32, scans=1, d_state=2)), pyramid([32, 32], 4, 6), 32 * 2**-10)
+    assert truncated
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -253,7 +270,7 @@ def test_weights_that_do_not_fit_never_reach_the_kernels():
     ((operator, arguments),) = recorder.calls
     for index, parameter in enumerate(operator._schema.arguments):
         if torch.is_tensor(x := arguments[index]) and x.numel() and parameter.name != "own":
-            with pytest.raises(ValueError, match=r"must have shape|do not fit together"):
+            with pytest.raises(ValueError, match=r"must have shape|do not fit together|the node keeps"):
                 operator(*arguments[:index], torch.cat((x, x)), *arguments[index + 1 :])
 
 

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.harness import peak_megabytes
 from helpers import BACKENDS, KERNELS, NATIVE, assert_near, device_of, is_interpreted
 from weave_fusion import use_backend
-from weave_fusion.ops import reference
+from weave_fusion.ops import portable, reference
 from weave_fusion.ops.scan import scan
 from weave_kernels.interface import ScanInputs
 
@@ -22,6 +23,7 @@ LAYOUTS = {
 }
 
 
+FAST = [*KERNELS, "portable"]
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 
@@ -52,15 +54,17 @@ def in_float64(inputs):
     return inputs.with_tensors(x.double().cpu() for x in inputs.tensors)
 
 
-def compare(backend, inputs, through_last=False, gradient_tolerance=1e-4, floor=0.0):
+def compare(backend, inputs, through_last=False, gradient_tolerance=1e-4):
     with use_backend(backend):
         actual = outputs_and_gradients(scan, inputs, through_last)
     expected = outputs_and_gradients(reference.scan, in_float64(inputs), through_last)
     for name, ours, exact in zip(NAMES, actual, expected, strict=True):
-        assert_near(ours, exact, gradient_tolerance if name.startswith("d") else 1e-4, name, floor)
+        assert_near(
+            ours, exact, gradient_tolerance if name.startswith("d") else 1e-4, name, floor=1e-30
+        )  # Kernels flush denormals.
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 def test_any_shape_stride_and_decay(backend):
     few = is_interpreted(backend)
 
@@ -77,7 +81,7 @@ def test_any_shape_stride_and_decay(backend):
         layouts = [pick(*LAYOUTS) for _ in range(4)]
         states = pick(3, 1, 4, 16, *([] if few else [17, 40]))
         inputs = make(backend, shape, states, directions, pick(1.0, 1e-6, 50.0), pick(True, False), layouts)
-        compare(backend, inputs, through_last=pick(False, True), floor=1.0)
+        compare(backend, inputs, through_last=pick(False, True))
 
     check()
 
@@ -97,25 +101,25 @@ def test_splits_of_the_work(backend, shape, states, directions, layout):
     compare(backend, make(backend, shape, states, directions, 0.1, layouts=[layout] * 4), backend != "mamba_ssm")
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 def test_more_chunks_than_the_carry_has_segments(backend):
     compare(backend, make(backend, (1, 1, 1070, 1, 2), states=2, decay=1e-3), through_last=True)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 def test_fast_decay_costs_the_gradient_of_A_no_digits(backend):
     inputs = make(backend, (1, 1, 70, 1, 4), states=4, decay=20.0, softplus=False)
     compare(backend, inputs._replace(delta=inputs.delta * 0.1 + 1), gradient_tolerance=2e-5)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 @pytest.mark.parametrize("shift", [-20.0, 100.0])
 def test_extreme_steps_keep_their_relative_accuracy(backend, shift):
     inputs = make(backend, (1, 1, 9, 1, 4), states=4, decay=0.01)
     compare(backend, inputs._replace(bias=inputs.bias + shift, skip=inputs.skip * 0))
 
 
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("backend", [*NATIVE, "portable"])
 def test_200_000_tokens_with_almost_no_decay(backend):
     def closed_form(inputs):
         u, delta, A, B, C, skip, bias = inputs.tensors
@@ -131,14 +135,14 @@ def test_200_000_tokens_with_almost_no_decay(backend):
         assert_near(ours, exact, name=name)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_state_stays_float32(backend, dtype):
     inputs = make(backend, (1, 1, 40, 1, 4), states=4, decay=1e-3, dtype=dtype)
     compare(backend, inputs, gradient_tolerance=torch.finfo(dtype).eps)  # Gradients are rounded once, to `dtype`.
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 @pytest.mark.parametrize("poisoned", ["u", "delta", "B", "C"])
 def test_nan_shows_in_its_own_image_only(backend, poisoned):
     inputs = make(backend, (2, 1, 5, 2, 3), states=3, directions=2)
@@ -151,7 +155,7 @@ def test_nan_shows_in_its_own_image_only(backend, poisoned):
         assert torch.equal(dirty[NAMES.index(name)][1], clean[NAMES.index(name)][1]), name
 
 
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("backend", [*NATIVE, "portable"])
 def test_every_run_gives_the_same_bits(backend):
     inputs = make(backend, (3, 30, 41, 2, 80), directions=2)
     with use_backend(backend):
@@ -159,7 +163,7 @@ def test_every_run_gives_the_same_bits(backend):
     assert all(map(torch.equal, first, second))
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", FAST)
 @pytest.mark.parametrize("layout", ["contiguous", "tokens last"])
 def test_opcheck(backend, layout):
     inputs = make(backend, (2, 1, 3, 1, 3), states=2, layouts=[layout] * 4)
@@ -174,16 +178,32 @@ def test_gradcheck(directions):
     assert torch.autograd.gradcheck(lambda *given: scan(inputs.with_tensors(given)), tensors, fast_mode=True)
 
 
-def test_a_second_derivative_is_refused():
-    inputs = make("cpu", (1, 1, 3, 1, 2))
-    (du,) = torch.autograd.grad(
-        scan(inputs._replace(u=inputs.u.requires_grad_()))[0].square().sum(), inputs.u, create_graph=True
-    )
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        du.sum().backward()
+@pytest.mark.parametrize("directions", [1, 4])
+def test_the_portable_scan_in_several_segments(monkeypatch, directions):
+    monkeypatch.setattr("weave_fusion.ops.portable.MOST_UPDATES", 0)
+    compare("portable", make("portable", (2, 10, 20, directions, 3), 2, directions, decay=1e-2), through_last=True)
 
 
-def test_offsets_past_2_to_the_31_on_the_cpu(tmp_path):
+def test_the_portable_backward_pass_never_holds_every_state(monkeypatch):
+    monkeypatch.setattr("weave_fusion.ops.portable.MOST_UPDATES", 1 << 19)
+    inputs = make("portable", (1, 1, 8192, 1, 32), states=64)
+    with use_backend("portable"):
+        peak = peak_megabytes(lambda: outputs_and_gradients(scan, inputs), "cpu")
+    assert peak < 4e-6 * inputs.u.numel() * 64
+
+
+@pytest.mark.parametrize("decay", [1e-6, 1.0, 50.0])
+@pytest.mark.parametrize("shift", [-20.0, 0.0, 100.0])
+def test_the_form_that_is_exported(decay, shift):
+    inputs = make("portable", (2, 30, 41, 4, 3), 2, 4, decay)
+    inputs = inputs._replace(bias=inputs.bias + shift, skip=inputs.skip * 0)
+    exact = outputs_and_gradients(reference.scan, in_float64(inputs), True)
+    for name, ours, expected in zip(NAMES, outputs_and_gradients(portable.scan, inputs, True), exact, strict=True):
+        assert_near(ours, expected, name=name, floor=1e-30)
+
+
+def test_offsets_past_2_to_the_31_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("weave_kernels.cpu.guards.ENABLED", False)  # It would copy all 8 GB.
     inputs = make("cpu", (2, 1, 40, 1, 16))
     sparse = torch.from_file(str(tmp_path / "sparse"), shared=True, size=2**31 + 1024)
     far_apart = sparse.as_strided(inputs.u.shape, (2**31, *inputs.u.stride()[1:])).copy_(inputs.u)

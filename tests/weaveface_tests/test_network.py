@@ -33,11 +33,16 @@ def test_matches_the_authors_end_to_end_at_every_tap(golden, authors_state):
         stage.register_forward_hook(
             lambda _, __, maps, name=name: actual.update({f"tap/{name}/{level}": x for level, x in enumerate(maps)})
         )
+
+    def go_on_from_the_files_last_bits(_, __, maps):
+        """Processors round convolutions in their own ways, and the golden's random neck would make that 2e-4."""
+        exact = [golden[f"tap/backbone/{level}"] for level in range(3)]
+        assert max(map(relative_error, maps, exact)) < 1e-5
+        return exact
+
+    network.backbone.register_forward_hook(go_on_from_the_files_last_bits)
     with torch.no_grad():
         actual.update(network(golden["image"])._asdict())
-    if not torch.equal(actual["tap/backbone/2"], golden["tap/backbone/2"]):
-        # Even the exact result, in float64, is 2.2e-4 from the file. The stage-by-stage test holds on any processor.
-        pytest.skip("this processor's convolutions round unlike those that made the file")
     compared = [key for key in golden if key != "image" and not key.startswith("state/")]
     assert len(compared) == 21
     for key in compared:

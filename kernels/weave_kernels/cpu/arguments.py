@@ -15,7 +15,6 @@ from weave_kernels.cpu.simd import Pointer, pointer_type
 _TYPES = {int: types.int64, bool: types.int64, float: types.float64, Pointer: pointer_type, Tensor: pointer_type}
 
 
-@cache
 def numba_type(annotation: Any) -> Any:
     if annotation in _TYPES:
         return _TYPES[annotation]
@@ -28,48 +27,45 @@ def struct_format(kind: Any) -> str:
     return "d" if kind == types.float64 else "q"
 
 
+@cache
+def layout_of(annotation: Any) -> Any:
+    """None for a number, `Tensor` for a pointer, and a list for a named tuple. Numba's own types are slow to walk."""
+    if annotation in _TYPES:
+        return Tensor if _TYPES[annotation] is pointer_type else None
+    return [layout_of(field) for field in get_type_hints(annotation).values()]
+
+
 class Packed:
     """A named tuple that has been turned into words once, for several launches."""
 
-    __slots__ = ("kind", "value", "words")
+    __slots__ = ("layout", "value", "words")
 
     def __init__(self, value: Any) -> None:
-        self.kind, self.value = numba_type(type(value)), value  # type: ignore[arg-type]
-        self.words = to_words(self.kind, value)
+        self.layout, self.value = layout_of(value.__class__), value
+        self.words = to_words(self.layout, value)
 
 
 packed: Callable[[Any], Any] = Packed  # It stands wherever its value does.
 
 
-def _pointer(value: Tensor | Address | None, guarded: Guarded | None) -> int:
-    if value is None:
-        return 0
-    x, offset = (value.owner, value.offset) if isinstance(value, Address) else (value, 0)
-    if not (isinstance(x, Tensor) and x.dtype is torch.float32 and x.is_cpu):
-        found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"a kernel's pointer must be to a float32 tensor on the CPU, not to {found}")
-    if guarded:
-        return guarded.locate(value if isinstance(value, Address) else Address(x))
-    return x.data_ptr() + FLOAT * offset
-
-
-def to_words(kind: Any, values: Sequence[Any], guarded: Guarded | None = None) -> list[float]:
+def to_words(layout: list[Any], values: Sequence[Any], guarded: Guarded | None = None) -> list[float]:
     words: list[float] = []
-    for field, value in zip(_fields(kind), values, strict=True):
+    for field, value in zip(layout, values, strict=True):
         if field is None:
             words.append(value)
-        elif field is pointer_type:
-            words.append(_pointer(value, guarded))
-        elif type(value) is not Packed:
-            words += to_words(field, value, guarded)
-        elif value.kind is not field:
-            raise TypeError(f"expected {field}, not {value.kind}")
+        elif field is not Tensor:
+            if type(value) is not Packed:
+                words += to_words(field, value, guarded)
+            elif value.layout is field:
+                words += to_words(field, value.value, guarded) if guarded else value.words
+            else:
+                raise TypeError(f"a {type(value.value).__name__} is not what the kernel takes there")
+        elif value is None:
+            words.append(0)
         else:
-            words += to_words(field, value.value, guarded) if guarded else value.words
+            x, offset, span = (value.owner, value.offset, value.span) if type(value) is Address else (value, 0, None)
+            if getattr(x, "dtype", None) is not torch.float32 or not x.is_cpu:
+                found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+                raise TypeError(f"a kernel's pointer must be to a float32 tensor on the CPU, not to {found}")
+            words.append((guarded.locate(x, span) if guarded else x.data_ptr()) + FLOAT * offset)
     return words
-
-
-@cache
-def _fields(kind: Any) -> list[Any]:
-    """None stands for a number."""
-    return [None if isinstance(field, types.Number) else field for field in kind]

@@ -128,7 +128,7 @@ def attend_forward(inputs: AttendInputs, out: Tensor) -> None:
     rows, x = batch * height, Matrix(inputs.x.float(), channels)
     summary = (2 * rows, round_up(width, LANES) + 2 * LANES)
     work = lay_out({"pooled": (2 * rows, channels), "summary": summary, "gates": (batch, channels)})
-    layer = packed(Layer(height, width, *inputs.sizes, inputs.epsilon, weights, x, **work))
+    layer = packed(Layer(height, width, channels, inputs.sizes.hidden, inputs.epsilon, weights, x, **work))
     prefer_huge_pages(out)
     pool(rows, layer)
     summarise(rows, layer)

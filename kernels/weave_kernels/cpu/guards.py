@@ -6,8 +6,6 @@ A stray write shows in a zone, and a stray read as a NaN in the results. Scratch
 import numpy as np
 from torch import Tensor
 
-from weave_kernels.cpu.memory import Address
-
 ENABLED = False
 ZONE = 4096  # floats
 _PATTERN = np.uint32(0x7FC0FFEE)  # A NaN that no arithmetic makes anew.
@@ -27,16 +25,16 @@ class Guarded:
     def __init__(self) -> None:
         self._copies: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
-    def locate(self, address: Address) -> int:
-        owner = address.owner
-        first, stop = address.span or (0, _extent(owner))
+    def locate(self, owner: Tensor, span: tuple[int, int] | None) -> int:
+        """Where the owner would start, if the copy of its span were a part of it."""
+        first, stop = span or (0, _extent(owner))
         if (key := (owner.data_ptr(), first, stop)) not in self._copies:
             original = owner.detach().as_strided((stop,), (1,)).numpy()[first:].view(np.uint32)
             copy = np.full(len(original) + 2 * ZONE, _PATTERN)
             copy[ZONE:-ZONE] = original
             self._copies[key] = original, original.copy(), copy
         copy = self._copies[key][2]
-        return copy.ctypes.data + copy.itemsize * (ZONE + address.offset - first)
+        return copy.ctypes.data + copy.itemsize * (ZONE - first)
 
     def finish(self, kernel: str) -> None:
         """Copies back only what changed, since buffers may be interleaved."""

@@ -22,7 +22,7 @@ from numba.extending import intrinsic
 import weave_kernels
 from weave_kernels import interface
 from weave_kernels.cpu import guards
-from weave_kernels.cpu.arguments import numba_type, struct_format, to_words
+from weave_kernels.cpu.arguments import layout_of, numba_type, struct_format, to_words
 from weave_kernels.cpu.runtime import FLUSH_DENORMALS, is_intact, new_arena, release, swap_float_mode
 from weave_kernels.cpu.simd import Pointer, inline, pointer_type, subroutine
 
@@ -44,10 +44,14 @@ class Share(NamedTuple):
     arena: Pointer
 
 
+def _parameters(body: Callable[..., None]) -> list[Any]:
+    _share, *parameters, _result = get_type_hints(body).values()
+    return parameters
+
+
 def _launch_type(body: Callable[..., None]) -> Any:
     """The number of items and of workers, where the workers report faults, and the body's arguments."""
-    _share, *parameters, _result = get_type_hints(body).values()
-    return types.Tuple([types.int64, types.int64, pointer_type, types.Tuple([*map(numba_type, parameters)])])
+    return types.Tuple([types.int64, types.int64, pointer_type, types.Tuple([*map(numba_type, _parameters(body))])])
 
 
 @intrinsic
@@ -88,8 +92,8 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._body, self.name, launch = body, body.__name__, _launch_type(body)
-        self._parameters, self._pack = launch[3], struct.Struct(struct_format(launch)).pack
+        self._body, self.name, self._layout = body, body.__name__, [*map(layout_of, _parameters(body))]
+        self._pack = struct.Struct(struct_format(_launch_type(body))).pack
 
     @cached_property
     def compiled(self) -> Any:
@@ -110,7 +114,7 @@ class Kernel:
         """Shares `range(items)` among PyTorch's threads."""
         workers, faults = min(items, torch.get_num_threads()), _Faults()
         guarded = guards.Guarded() if guards.ENABLED else None
-        launch = self._pack(items, workers, ctypes.addressof(faults), *to_words(self._parameters, arguments, guarded))
+        launch = self._pack(items, workers, ctypes.addressof(faults), *to_words(self._layout, arguments, guarded))
         if _parallel_for(0, workers, 1, self.compiled.address, launch):
             raise RuntimeError(f"PyTorch could not run the kernel {self.name} on its threads")
         if faults[_OUT_OF_MEMORY]:

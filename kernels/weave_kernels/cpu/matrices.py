@@ -1,7 +1,6 @@
 """Small matrices whose rows are padded with zeros to whole vectors: copies, products and sums."""
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,15 +29,15 @@ class Matrix(NamedTuple):
 
 def lay_out(shapes: Mapping[str, tuple[int, int]], block: Tensor | None = None) -> dict[str, Matrix]:
     """On the host: a matrix for each name's rows and pitch, one after the other in `block` or in the workspace."""
-    spans = list(pairwise(accumulate((rows * pitch for rows, pitch in shapes.values()), initial=0)))
-    _, end = spans[-1]
-    block = workspace(end) if block is None else block
-    if block.numel() < end:
-        raise ValueError(f"{', '.join(shapes)} take {end} floats, but there is room for {block.numel()}")
-    return {
-        name: Matrix(Address(block, span[0], span), pitch)
-        for (name, (_, pitch)), span in zip(shapes.items(), spans, strict=True)
-    }
+    total = sum([rows * pitch for rows, pitch in shapes.values()])
+    block = workspace(total) if block is None else block
+    if block.numel() < total:
+        raise ValueError(f"{', '.join(shapes)} take {total} floats, but there is room for {block.numel()}")
+    matrices, start = {}, 0
+    for name, (rows, pitch) in shapes.items():
+        matrices[name] = Matrix(Address(block, start, (start, start + rows * pitch)), pitch)
+        start += rows * pitch
+    return matrices
 
 
 @inline

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from weave_fusion.modules.fused import Fusable, Plain, Wiring, output_dtype, plain_conv
+from weave_fusion.modules.fused import Fusable, Plain, Wiring, blank, output_dtype, plain_conv
 from weave_fusion.modules.layout import Device
 from weave_fusion.ops.context import GATE_SIZE, AttendInputs, AttentionWeights, attend, why_unfit
 
@@ -69,9 +69,9 @@ class ResidualCBAM(Fusable):
 
 
 def _define_attend(inputs: AttendInputs) -> tuple[Tensor]:
-    blank = ResidualCBAM(inputs.sizes.channels, device="meta").eval()
-    blank.spatial_gate.norm.eps = inputs.epsilon
-    return (_WIRING.run(blank, inputs.weights._asdict(), inputs.x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1),)
+    layer = blank(ResidualCBAM, inputs.sizes.channels).eval()
+    layer.spatial_gate.norm.eps = inputs.epsilon
+    return (_WIRING.run(layer, inputs.weights._asdict(), inputs.x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1),)
 
 
 attend.definitions["portable"] = _define_attend

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from weave_fusion.modules.fused import Fusable, Plain, Wiring, output_dtype, plain_conv
+from weave_fusion.modules.fused import Fusable, Plain, Wiring, blank, output_dtype, plain_conv
 from weave_fusion.modules.layout import Device
 from weave_fusion.ops.context import (
     GROUP_WIDTH,
@@ -143,9 +143,9 @@ class DCNv3(Fusable):
 
 
 def _define_deform(inputs: DeformInputs) -> tuple[Tensor]:
-    blank = DCNv3(inputs.sizes.channels, inputs.sizes.channels, device="meta")
-    blank.query_norm.eps = inputs.epsilon
-    return (_WIRING.run(blank, inputs.weights._asdict(), inputs.x),)
+    layer = blank(DCNv3, inputs.sizes.channels, inputs.sizes.channels)
+    layer.query_norm.eps = inputs.epsilon
+    return (_WIRING.run(layer, inputs.weights._asdict(), inputs.x),)
 
 
 sample.definitions["portable"] = _define_sample

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -39,6 +39,15 @@ def _originals(owner: Any, names: Collection[str]) -> list[tuple[str, Any]]:
 _ORIGINAL_FUNCTIONS = _originals(F, _FUNCTIONS)
 
 
+def _attribute(module: nn.Module, name: str) -> Any:
+    """`getattr`, without the microsecond that `nn.Module` takes to find a parameter."""
+    if name in (own := module.__dict__):
+        return own[name]
+    if name in (parameters := own["_parameters"]):
+        return parameters[name]
+    return own["_buffers"][name] if name in own["_buffers"] else getattr(module, name)
+
+
 def _why_patched(module: nn.Module, originals: list[tuple[str, Any]]) -> str | None:
     for name, original in originals:
         if getattr(type(module), name) is not original or name in module.__dict__:
@@ -61,7 +70,7 @@ class Plain:
         if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
             return "has a hook"
         for name, wanted in self.settings:
-            found = list(layer._modules) if name == "order" else getattr(layer, name)
+            found = list(layer._modules) if name == "order" else _attribute(layer, name)
             if found is not None if wanted is None else found != wanted:
                 return f"has another {name}"
         return _why_patched(layer, self._originals)
@@ -89,7 +98,7 @@ class Wiring:
                 return f"{path} {problem}"
         tensors = {}
         for name, owner, leaf in self._tensors:
-            tensors[name] = x = getattr(layers[owner], leaf)
+            tensors[name] = x = _attribute(layers[owner], leaf)
             if type(x) is not nn.Parameter and type(x) is not Tensor:
                 return f"{self.paths[name]} is {'missing' if x is None else f'a {type(x).__name__}'}"
         return tensors
@@ -126,7 +135,10 @@ class Fusable(nn.Module):
         raise NotImplementedError
 
     def _run(self, *maps: Tensor) -> Tensor:
-        found = self._why_layers(*maps) or self._fused(backends.backend_for(maps[0]), *maps)
+        found: Tensor | str | None = self._why_layers(*maps)
+        if found is None:
+            backend = backends.backend_for(maps[0])
+            found = self._fused(backend, *maps) if backend in ("cpu", "triton") else f"the back end is {backend!r}"
         if _explanations.found is not None:
             _explanations.found[self] = f"layers: {found}" if isinstance(found, str) else "fused"
         return self._layer_by_layer(*maps) if isinstance(found, str) else found
@@ -139,8 +151,6 @@ class Fusable(nn.Module):
             return "it is being exported"
         if problem := backends.why_no_operators():
             return problem
-        if (backend := backends.backend_for(maps[0])) not in ("cpu", "triton"):
-            return f"the back end is {backend!r}"
         for x in maps:
             if (type(x) is not Tensor and type(x) is not nn.Parameter) or x.ndim != 4 or x.numel() == 0:
                 return "its input is not a plain batch of maps"
@@ -156,6 +166,12 @@ class Fusable(nn.Module):
                 return f"torch.nn.functional.{name} is replaced"
         problem = _why_patched(self, self._definition)
         return problem and f"it {problem}"
+
+
+def blank(kind: Callable[..., M], *sizes: int) -> M:
+    """A module without weights, for `Wiring.run`. Under `torch.func` no parameter could be made."""
+    with torch._C._DisableFuncTorch():
+        return kind(*sizes, device="meta")
 
 
 def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:

@@ -69,7 +69,7 @@ def run_fused(
     found["input_weights"] = own.new_empty(0) if input_weights is None else input_weights
     weights = NodeWeights(*[found[name] for name in NodeWeights._fields])
     running = Moments(*[found[name] for name in Moments._fields])
-    ss2d, (_, in_bn, _, out_bn) = wmf.scan.ss2d, (norms := _norms(wmf))
+    ss2d, (_, in_bn, _, out_bn) = wmf._modules["scan"]._modules["ss2d"], (norms := _norms(wmf))
     sizes = NodeSizes(own.shape[1], ss2d.scans, ss2d.channels, ss2d.d_state, ss2d.rank, input_weights is not None)
     if problem := misfit(weights, sizes) or misfit(running, sizes):
         return problem

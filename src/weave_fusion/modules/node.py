@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.fused import Fusable, Plain
+from weave_fusion.modules.fused import Fusable, Plain, blank
 from weave_fusion.modules.fused_node import run_fused, run_layers
 from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
 from weave_fusion.modules.layout import Device, in_format_of
@@ -87,8 +87,8 @@ def _define_node(inputs: NodeInputs) -> tuple[Tensor, ...]:
     sizes, x1, x2 = inputs.sizes, inputs.own, inputs.neighbour
     if sizes.weighted:
         x1, x2 = map(F.silu, _weighted(x1, x2, inputs.weights.input_weights, "down" if inputs.pools else "up"))
-    blank = WMF(sizes.channels, sizes.channels // sizes.scanned, sizes.scans, sizes.states, device="meta")
-    return run_layers(blank, inputs, x1, x2)
+    wmf = blank(WMF, sizes.channels, sizes.channels // sizes.scanned, sizes.scans, sizes.states)
+    return run_layers(wmf, inputs, x1, x2)
 
 
 node.definitions["portable"] = _define_node

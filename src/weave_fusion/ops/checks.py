@@ -8,7 +8,7 @@ from torch import Tensor
 
 def require_same(attribute: str, **tensors: Tensor) -> None:
     """Raises unless all the tensors agree in `attribute`: "shape", "dtype" or "device"."""
-    first, *others = (getattr(tensor, attribute) for tensor in tensors.values())
+    first, *others = [getattr(tensor, attribute) for tensor in tensors.values()]
     if any(other != first for other in others):
         found = ", ".join(f"{name} has {getattr(tensor, attribute)}" for name, tensor in tensors.items())
         raise ValueError(f"expected the same {attribute}, but {found}")
@@ -34,7 +34,7 @@ def require_positive(**sizes: int) -> None:
 
 def is_autocasting(x: Tensor) -> bool:
     """Under autocast, tensors that belong together arrive in different precisions."""
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    return not x.is_meta and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type)
 
 
 def require_compatible(**tensors: Tensor) -> None:

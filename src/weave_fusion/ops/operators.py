@@ -31,13 +31,6 @@ def _widened(x: Any) -> Any:
     return x.to(torch.promote_types(x.dtype, torch.float32)) if isinstance(x, Tensor) else x
 
 
-def _require_one_device(arguments: Sequence[Any]) -> None:
-    """A kernel would follow a pointer into another device's memory."""
-    if len(devices := {x.device for x in arguments if isinstance(x, Tensor)}) > 1:
-        found = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"the inputs and the weights must be on one device, not on {found}")
-
-
 def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
@@ -93,6 +86,7 @@ class Operator:
             span = slice(len(parameters), len(parameters) + len(members))
             self._fields[field] = (None if kind in _SCHEMA_TYPES else kind, span)
             parameters += [f"{_SCHEMA_TYPES[each]} {member}" for member, each in members.items()]
+        self._tensors = [index for index, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
         self._tracked = [i for field in differentiable for i in range(len(parameters))[self._fields[field][1]]]
 
         self.forward = self._define(name, parameters, outputs + saved, self._forward, self._fake_forward)
@@ -123,12 +117,18 @@ class Operator:
         fields = self._fields.values()
         return self._inputs(*[kind(*arguments[span]) if kind else arguments[span.start] for kind, span in fields])
 
+    def _require_one_device(self, arguments: Sequence[Any]) -> None:
+        """A kernel would follow a pointer into another device's memory."""
+        if len(devices := {arguments[index].device for index in self._tensors}) > 1:
+            found = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"the inputs and the weights must be on one device, not on {found}")
+
     def _checked(self, arguments: Sequence[Any]) -> Any:
-        _require_one_device(arguments)
+        self._require_one_device(arguments)
         return self._check(self._named(arguments))
 
     def _fake_forward(self, _: str, *arguments: Any) -> Any:
-        _require_one_device(arguments)
+        self._require_one_device(arguments)
         return _unwrapped(self._allocate(self._named(arguments)))
 
     def _fake_backward(self, _: str, *arguments: Any) -> Any:
@@ -209,7 +209,8 @@ class Operator:
             ctx.arguments[index] = None
 
     def _differentiate(self, ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        arguments, found = list(ctx.arguments), [None] * len(ctx.arguments)
+        arguments = list(ctx.arguments)
+        found: list[Tensor | None] = [None] * len(arguments)
         if (some := next((x for x in given if x is not None), None)) is None:
             return None, *found
         tensors = ctx.saved_tensors
@@ -222,8 +223,7 @@ class Operator:
             gradients = self.backward(ctx.backend, *tensors[: self._saved], *douts, *arguments)
         for field, gradient in zip(self._differentiable, gradients, strict=True):
             kind, span = self._fields[field]
-            parts = gradient.split([x.numel() for x in arguments[span]]) if kind else [gradient]
-            found[span] = [part.view(x.shape) for part, x in zip(parts, arguments[span], strict=True)]
+            found[span] = _split_like(gradient, arguments[span]) if kind else [gradient]
         return None, *found
 
 
@@ -231,6 +231,11 @@ def _evaluate(definition: Definition, inputs: Any) -> Sequence[Tensor]:
     """In float32 or wider, as the kernels work."""
     with torch.autocast(inputs[0].device.type, enabled=False):
         return definition(tree_map(_widened, inputs))
+
+
+def _split_like(joined: Tensor, table: Sequence[Tensor]) -> list[Tensor]:
+    parts = joined.split_with_sizes([x.numel() for x in table])
+    return [part if x.ndim == 1 else part.view(x.shape) for part, x in zip(parts, table, strict=True)]
 
 
 def _unwrapped(results: tuple[Tensor, ...]) -> Any:

@@ -59,7 +59,14 @@ class Call:
         if first:
             kept = Kept(*(self.rows_from(first, x, 1 if x is kept.mixed else 2) for x in kept))
         tiles, segments = ceil_div(size * pixels, PIXELS), count_segments(size, node.height, 2 * node.width)
-        return Images(first, size, tiles, segments, packed(node._replace(batch=size)), packed(kept))
+        return Images(
+            first,
+            size,
+            tiles,
+            segments,
+            packed(node if size == node.batch else node._replace(batch=size)),
+            packed(kept),
+        )
 
     def rows_from(self, image: int, x: Matrix, per_pixel: int = 2) -> Matrix:
         """Of a matrix that covers the batch."""

@@ -116,9 +116,10 @@ def _store_weight_gradients(target: Pointer, node: Node, weights: Pointer, lanes
     first = second = 0.0
     for lane in range(LANES):
         first, second = first + lanes[lane], second + lanes[LANES + lane]
-    through_sum = first * weights[0] + second * weights[1]
-    for index, direct in enumerate((first, second)):
-        target[index] = (direct - through_sum) / weights[2] if node.weights.input_weights[index] > 0 else 0.0
+    for index, (direct, other) in enumerate(((first, second), (second, first))):
+        # Not `direct * (1 - weight)`, which loses its digits where one weight is nearly all.
+        slope = (direct - other) * weights[1 - index] + direct * WEIGHT_SUM_EPSILON / weights[2]
+        target[index] = slope / weights[2] if node.weights.input_weights[index] > 0 else 0.0
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Where a node's intermediate matrices lie."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -29,18 +30,17 @@ class Layout(NamedTuple):
     work: dict[str, Matrix]  # In the backward pass, also the gradients.
 
 
-def plan(sizes: NodeSizes, batch: int, pixels: int, kept: Tensor, is_backward: bool) -> Layout:
-    """`pixels` is those of one image."""
+@lru_cache
+def _divide(
+    sizes: NodeSizes, batch: int, pixels: int, is_backward: bool, threads: int, cached: int
+) -> tuple[int, int, int, dict[str, tuple[int, int]], dict[str, tuple[int, int]]]:
+    """The first three fields of `Layout`, then the shapes of the matrices to work in, and of the planes."""
     scans, tokens, pitch = sizes.scans, 2 * pixels, round_up(sizes.scanned, LANES)
-    pitches = {
-        "u": pitch,
-        "per_token": round_up(scans * (sizes.rank + 2 * sizes.states), LANES),
-        "delta": scans * pitch,
-    }
+    per_token = round_up(scans * (sizes.rank + 2 * sizes.states), LANES)
+    pitches = {"u": pitch, "per_token": per_token, "delta": scans * pitch}
     if is_backward:
         pitches |= {"conv": pitch, "dy": pitch, "du": scans * pitch, "dBC": 2 * scans * sizes.states}
-    busy = ceil_div(torch.get_num_threads(), scans)
-    images = min(batch, max(busy, CACHED_FLOATS // (tokens * sum(pitches.values()))))
+    images = min(batch, max(ceil_div(threads, scans), cached // (tokens * sum(pitches.values()))))
     scan_width, scan_parts = split_channels(images * scans, pitch)
 
     shapes = {name: (images * tokens, columns) for name, columns in pitches.items()}
@@ -52,11 +52,18 @@ def plan(sizes: NodeSizes, batch: int, pixels: int, kept: Tensor, is_backward: b
             "dentered": planes["entered"],
             "dresized": (batch * pixels, sizes.channels),
         }
+    return images, scan_width, scan_parts, shapes, planes
+
+
+def plan(sizes: NodeSizes, batch: int, pixels: int, kept: Tensor, is_backward: bool) -> Layout:
+    """`pixels` is those of one image."""
+    threads = torch.get_num_threads()
+    images, scan_width, scan_parts, shapes, planes = _divide(sizes, batch, pixels, is_backward, threads, CACHED_FLOATS)
     if kept.numel():
-        checkpoints = (batch, checkpoint_floats(tokens, scans, sizes.scanned, sizes.states))
+        checkpoints = (batch, checkpoint_floats(2 * pixels, sizes.scans, sizes.scanned, sizes.states))
         work = lay_out(shapes) | lay_out(planes | {"checkpoints": checkpoints}, kept)
     else:
-        work = lay_out(shapes | {name: planes[name] for name in ("entered", "passed")})
+        work = lay_out(shapes | {"entered": planes["entered"], "passed": planes["passed"]})
     projected = Projected(work["u"], work["per_token"], work["delta"], work.get("conv", work["u"]))
-    saved = Kept(**{name: work.get(name, NOWHERE) for name in planes})
+    saved = Kept(*[work.get(name, NOWHERE) for name in Kept._fields])
     return Layout(images, scan_width, scan_parts, projected, saved, work.get("checkpoints", NOWHERE), work)

@@ -144,4 +144,5 @@ def _entry_back(
         resize.resize_back[grid](dresized, winners, dneighbour, *call.sizes, *dneighbour.shape[2:], call.shape)
         positive, direct = weights.input_weights.float().relu(), sums[:, 2].sum(1)
         total = positive.sum() + WEIGHT_SUM_EPSILON
-        d["input_weights"] = (positive > 0) * (direct - direct @ positive / total) / total
+        slope = (direct - direct.flip(0)) * positive.flip(0) + direct * WEIGHT_SUM_EPSILON
+        d["input_weights"] = (positive > 0) * slope / total**2
