@@ -1,6 +1,16 @@
 """Weave Mamba Fusion for PyTorch detectors."""
 
-from weave_fusion.hosts import GatedNeck, TimmFeatures, TimmPyramid, swap_neck
+from weave_fusion.hosts import (
+    GatedNeck,
+    TimmFeatures,
+    TimmPyramid,
+    attach_neck,
+    closed_gates,
+    from_pretrained,
+    remove_neck,
+    swap_neck,
+    wmf_share,
+)
 from weave_fusion.modules.attention import ResidualCBAM
 from weave_fusion.modules.authors import load_authors_state
 from weave_fusion.modules.deformable import DCNv3
@@ -34,15 +44,20 @@ __all__ = [
     "WeaveBiFPN",
     "WeaveFPN",
     "WeavePANet",
+    "attach_neck",
     "backend_for",
     "build_fusion",
+    "closed_gates",
     "deweave",
     "explain",
+    "from_pretrained",
     "load_authors_state",
     "no_decay_parameters",
+    "remove_neck",
     "selective_scan",
     "swap_neck",
     "use_backend",
     "use_fast_path",
     "weave",
+    "wmf_share",
 ]

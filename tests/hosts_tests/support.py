@@ -1,5 +1,10 @@
 """Checks that every host gets."""
 
+import os
+import subprocess
+import sys
+from textwrap import dedent
+
 import onnxruntime
 import torch
 from torch import nn
@@ -40,6 +45,14 @@ def assert_same(actual, expected):
     """Equal to a thousandth of each tensor's largest value: other back ends round differently."""
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         torch.testing.assert_close(torch.as_tensor(got), wanted, rtol=0, atol=1e-3 * wanted.detach().abs().max().item())
+
+
+def in_a_new_process(code, folder, *, without_us=False):
+    """Runs the code in the folder, and returns what it left in `result`."""
+    ban = "sys.modules.update(weave_fusion=None, weave_kernels=None)" if without_us else ""
+    script = f"import sys, torch\n{ban}\n{dedent(code)}\ntorch.save(result, 'result.pt')"
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    return torch.load(folder / "result.pt")
 
 
 def run_onnx(path, images):

@@ -9,11 +9,17 @@ from torchvision.models import detection, resnet18
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from hosts_tests.support import MODES
+from hosts_tests.tiny import TINY
 from weave_fusion import WMF, FusionNode, no_decay_parameters, swap_neck
+from weave_fusion.hosts.common import HOSTS
 
 
-@pytest.fixture(params=["torchvision", "effdet", "ultralytics"])
+@pytest.fixture(params=HOSTS)
 def model(request):
+    if request.param in ("transformers", "segmentation_models_pytorch"):
+        if request.node.callspec.params.get("mode") == "replace":
+            pytest.skip("gated only")
+        return TINY["RT-DETR" if request.param == "transformers" else "smp U-Net"]()
     if request.param == "torchvision":
         return detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=2)
     if request.param == "effdet":
@@ -22,7 +28,8 @@ def model(request):
 
 
 def snapshot(model):
-    return list(model.named_modules()), str(getattr(model, "yaml", "")), [m.training for m in model.modules()]
+    descriptions = [str(getattr(model, name, "")) for name in ("yaml", "config")]
+    return list(model.named_modules()), descriptions, [m.training for m in model.modules()]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -83,5 +90,5 @@ def test_unknown_models_are_told_what_to_do():
 
 
 def test_importing_the_library_imports_no_host():
-    code = "import sys, weave_fusion; print({'timm', 'torchvision', 'effdet', 'ultralytics'} & set(sys.modules))"
+    code = f"import sys, weave_fusion; print({ {'timm', 'huggingface_hub', *HOSTS} } & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

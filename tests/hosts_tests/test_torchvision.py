@@ -1,5 +1,6 @@
 import math
 from collections import OrderedDict
+from copy import deepcopy
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_every_detector_predicts_and_trains(name):
         before, features = host([image]), host.backbone.body(image[None])
     assert len(before[0]["boxes"])
     for mode in MODES:
-        host.backbone.fpn = fpn
+        host.backbone.fpn = deepcopy(fpn)
         model = swap_neck(host.eval(), mode=mode, num_layers=1)
         with torch.no_grad():
             levels = model.backbone.fpn(features)

@@ -1,6 +1,8 @@
-"""What the hosts share: building a neck by name, and placing new layers beside the host's."""
+"""What the hosts share: telling whose a model is, building a neck by name, and placing new layers beside the host's."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,6 +12,19 @@ from weave_fusion.ops.checks import require_choice
 
 M = TypeVar("M", bound=nn.Module)
 
+# Each has a file of its name here, with `swap(model, gated, **options)` and, for what `detach` leaves, `remove(model)`.
+HOSTS = ("torchvision", "effdet", "ultralytics", "transformers", "segmentation_models_pytorch")
+
+
+def host_of(model: object) -> str | None:
+    """The package that the model's class, or one of its bases, comes from."""
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    return next((host for host in HOSTS if host in packages), None)
+
+
+def host_file(host: str) -> ModuleType:
+    return import_module(f"weave_fusion.hosts.{host}")
+
 
 def build_neck(neck: str, in_channels: Sequence[int], out_channels: int, **options: Any) -> nn.Module:
     require_choice("neck", neck, tuple(NECKS))
@@ -18,5 +33,5 @@ def build_neck(neck: str, in_channels: Sequence[int], out_channels: int, **optio
 
 def placed_like(new: M, host: nn.Module) -> M:
     """`new`, on the device and in the dtype and training mode of `host`."""
-    weight = next(host.parameters())
-    return new.to(weight.device, weight.dtype).train(host.training)
+    weight = next(host.parameters(), None)
+    return (new if weight is None else new.to(weight.device, weight.dtype)).train(host.training)

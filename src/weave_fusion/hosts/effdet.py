@@ -54,6 +54,12 @@ class GatedCombine(WeaveCombine):
         first, *others = self.weighted(inputs, x[0].dtype)
         return self.gate(sum(others, first), self.weave(*inputs[-2:]))
 
+    def plain(self) -> FpnCombine:
+        host = FpnCombine([], 0, (), None, weight_method=self.weight_method)
+        host.resample, host.edge_weights, host.training = self.resample, self.edge_weights, self.training
+        host.inputs_offsets = [int(offset) for offset in self.resample]
+        return host
+
 
 def swap(model: nn.Module, gated: bool, **options: Any) -> None:
     detector = unwrap_bench(model)
@@ -77,3 +83,9 @@ def swap(model: nn.Module, gated: bool, **options: Any) -> None:
             if hasattr(node.after_combine, "act"):
                 del node.after_combine.act  # The paper moves this activation to WMF's inputs.
         node.combine.training = node.combine.resample.training = node.training
+
+
+def remove(model: nn.Module) -> None:
+    for node in list(model.modules()):
+        if isinstance(combine := getattr(node, "combine", None), GatedCombine):
+            node.combine = combine.plain()

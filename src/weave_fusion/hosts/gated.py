@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from weave_fusion.hosts.common import build_neck
+from weave_fusion.ops.checks import require_positive
 
 
 class Gate(nn.Module):
@@ -27,14 +28,32 @@ class Gate(nn.Module):
         return kept + self.weight.to(kept.dtype)[:, None, None] * update.to(kept.dtype)
 
 
+def gates_of(model: nn.Module) -> list[Gate]:
+    gates = [module for module in model.modules() if isinstance(module, Gate)]
+    if not gates:
+        raise ValueError(
+            f"This {type(model).__name__} has no gated neck. It was either never swapped, or swapped with "
+            "mode='replace', which discards the host's neck."
+        )
+    return gates
+
+
 class FittedNeck(nn.Module):
-    """A neck whose levels come out at the widths that a head expects. Inside, it is as wide as the narrowest."""
+    """A neck whose levels come out at the widths that a head expects, whatever its own `width`."""
 
     def __init__(
-        self, in_channels: Sequence[int], out_channels: Sequence[int], neck: str = "bifpn", **options: Any
+        self,
+        in_channels: Sequence[int],
+        out_channels: Sequence[int],
+        neck: str = "bifpn",
+        width: int | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
-        width = min(out_channels, default=0)
+        if width is None:
+            width = min(out_channels, default=0)
+        else:
+            require_positive(width=width)
         self.neck = build_neck(neck, in_channels, width, **options)
         self.widen = nn.ModuleList(nn.Identity() if out == width else nn.Conv2d(width, out, 1) for out in out_channels)
 
@@ -49,6 +68,7 @@ class GatedNeck(FittedNeck):
         channels: The width of each level, finest first. The outputs have the shapes of the inputs.
         neck: "bifpn", "fpn" or "panet".
         num_layers: How often the neck's layer is repeated.
+        width: The channels inside the neck, which set its cost. The default is the narrowest level's.
         **options: Passed to the neck: `fusion`, `divisor`, `scans`, ...
 
     Example:
@@ -57,8 +77,15 @@ class GatedNeck(FittedNeck):
         [True, True]
     """
 
-    def __init__(self, channels: Sequence[int], neck: str = "bifpn", num_layers: int = 1, **options: Any) -> None:
-        super().__init__(channels, channels, neck, num_layers=num_layers, **options)
+    def __init__(
+        self,
+        channels: Sequence[int],
+        neck: str = "bifpn",
+        num_layers: int = 1,
+        width: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(channels, channels, neck, width, num_layers=num_layers, **options)
         self.gates = nn.ModuleList(Gate(width) for width in channels)
 
     def forward(self, levels: Sequence[Tensor]) -> list[Tensor]:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
+from weave_fusion.hosts.attached import attach_neck, hook_in
 from weave_fusion.hosts.common import build_neck, placed_like
-from weave_fusion.hosts.gated import GatedNeck
 
 
 def _widths(host: FeaturePyramidNetwork) -> tuple[list[int], int]:
@@ -16,22 +16,12 @@ def _widths(host: FeaturePyramidNetwork) -> tuple[list[int], int]:
 
 
 class GatedPyramid(FeaturePyramidNetwork):
-    """The host's FPN, under its own state-dict keys, then a gated neck on the levels that come from the backbone."""
+    """Named by whole-model pickles from before `attach_neck`. It opens as an FPN with its neck attached."""
 
-    def __init__(self, host: FeaturePyramidNetwork, **options: Any) -> None:
-        nn.Module.__init__(self)  # The FPN's own constructor would only make layers to throw away.
-        in_channels, width = _widths(host)
-        self.inner_blocks = host.inner_blocks
-        self.layer_blocks = host.layer_blocks
-        self.extra_blocks = host.extra_blocks
-        self.weave = placed_like(GatedNeck([width] * len(in_channels), **options), host)
-        self.training = host.training
-
-    def forward(self, x: dict[str, Tensor]) -> dict[str, Tensor]:
-        pyramid = super().forward(x)
-        for name, level in zip(x, self.weave([pyramid[name] for name in x]), strict=True):
-            pyramid[name] = level
-        return pyramid
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__class__ = FeaturePyramidNetwork
+        hook_in(self, self.weave)
 
 
 class WeavePyramid(nn.Module):
@@ -57,6 +47,10 @@ def swap(model: Any, gated: bool, **options: Any) -> None:
     if type(getattr(backbone, "fpn", None)) is not FeaturePyramidNetwork:
         raise TypeError(
             f"This {type(model).__name__} has no torchvision FeaturePyramidNetwork at backbone.fpn. Use RetinaNet, "
-            "FCOS or an R-CNN with an FPN backbone, or call weave_fusion.GatedNeck on your own feature maps."
+            "FCOS or an R-CNN with an FPN backbone, or name your own pyramid in weave_fusion.attach_neck."
         )
-    backbone.fpn = (GatedPyramid if gated else WeavePyramid)(backbone.fpn, **options)
+    if gated:
+        in_channels, width = _widths(backbone.fpn)
+        attach_neck(backbone, [width] * len(in_channels), after="fpn", **options)
+    else:
+        backbone.fpn = WeavePyramid(backbone.fpn, **options)

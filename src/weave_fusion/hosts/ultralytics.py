@@ -1,8 +1,8 @@
 """Ultralytics' YOLO models.
 
 Their trainer rebuilds a model from its `yaml` description and copies over the weights whose names match. So the new
-layers go into that description too, in a form that the stock parser builds: nothing is registered or patched, and any
-process that can unpickle the model can also train it. Checkpoints name the classes here, which must not move.
+layers go into that description too, in a form that the stock parser builds, so that any process that can
+unpickle the model can also train it. Checkpoints name the classes here, which must not move.
 """
 
 import pickle
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from weave_fusion.hosts.common import placed_like
+from weave_fusion.hosts.common import host_of, placed_like
 from weave_fusion.hosts.gated import FittedNeck, GatedNeck
+from weave_fusion.hosts.ultralytics_patches import SPARED, patch_ultralytics
 
 # Older releases may start multi-GPU training from the original file, which would lose the neck without a word.
 OLDEST_RELEASE = "8.4.190"
@@ -30,6 +31,10 @@ class Sources(tuple[int, ...]):
 
 class Blueprint(OrderedDict[str, Any]):
     """A neck's arguments. `nn.Sequential`, which the parser can build, reads its `items` and so gets a fresh neck."""
+
+    def __init__(self, *args: Any, **arguments: Any) -> None:
+        super().__init__(*args, **arguments)
+        patch_ultralytics()  # Every process that holds a swapped model comes by here, also one that only unpickles it.
 
     def items(self) -> Any:
         arguments = dict(self)
@@ -90,14 +95,31 @@ def _swap_network(network: Any, gated: bool, options: dict[str, Any]) -> None:
         layer.i, layer.f, layer.type = index, row[0], row[2]
         layer.np = sum(parameter.numel() for parameter in layer.parameters())
 
+    _rewire(network, kept, added, rows, list(range(kept + 1, kept + len(added))))
+
+
+def _rewire(network: Any, kept: int, added: list[Any], rows: list[Any], head_sources: list[int]) -> None:
+    """Leaves the first `kept` layers, the added ones and the head, in the network and in its description."""
     head, yaml = network.model[-1], network.yaml
-    head.i = kept + len(added)
-    head.f = list(range(kept + 1, head.i))
+    head.i, head.f = kept + len(added), head_sources
     kept_rows = yaml["head"][: kept - len(yaml["backbone"])]
-    network.yaml = {**yaml, "head": [*kept_rows, *rows, [list(head.f), *yaml["head"][-1][1:]]]}
-    network.save = sorted({*(index for index in network.save if index < kept), *sources, kept, *head.f})
+    network.yaml = {**yaml, "head": [*kept_rows, *rows, [list(head_sources), *yaml["head"][-1][1:]]]}
+    network.yaml.pop(SPARED, None)
+    read = {source for layer in added for source in ([layer.f] if isinstance(layer.f, int) else layer.f)}
+    network.save = sorted({*(index for index in network.save if index < kept), *read, *head_sources})
     del network.model[kept:]
     network.model.extend([*added, head])
+
+
+def is_yolo_object(module: nn.Module) -> bool:
+    """Whether it is the wrapper with `train`, `val` and `predict`, and not the network inside."""
+    return host_of(module) == "ultralytics" and "predictor" in vars(module)
+
+
+def _refresh(yolo: Any) -> None:
+    yolo.predictor = None  # It holds the model as it was.
+    # Without a checkpoint `train` builds the original YAML file, and with an old optimizer it resumes the old model.
+    yolo.ckpt = {"model": yolo.model, "train_args": (yolo.ckpt or {}).get("train_args", {})}
 
 
 def swap(model: Any, gated: bool, **options: Any) -> None:
@@ -130,6 +152,16 @@ def swap(model: Any, gated: bool, **options: Any) -> None:
         ) from error
     _swap_network(network, gated, options)
     if isinstance(model, Model):
-        model.predictor = None  # It holds the model as it was.
-        # Without a checkpoint `train` builds the original YAML file, and with the host's optimizer it resumes the host.
-        model.ckpt = {"model": network, "train_args": (model.ckpt or {}).get("train_args", {})}
+        _refresh(model)
+
+
+def remove(model: Any) -> None:
+    from ultralytics.nn.tasks import DetectionModel
+
+    networks: list[Any] = [module for module in model.modules() if isinstance(module, DetectionModel)]
+    for network in networks:
+        for layer in list(network.model):
+            if isinstance(getattr(layer, "weave", None), GatedNeck):
+                _rewire(network, layer.i, [], [], list(layer.f))
+    for yolo in filter(is_yolo_object, model.modules()):
+        _refresh(yolo)
