@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 from weave_fusion.hosts.gated import Gate
 
 MODES = ["gated", "replace"]
+# For Ultralytics. `amp` would download a model to check itself against.
+QUICK = {"imgsz": 64, "batch": 4, "nbs": 4, "workers": 0, "plots": False, "amp": False, "device": "cpu"}
 
 
 def count(model):

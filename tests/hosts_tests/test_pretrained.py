@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from hosts_tests.support import calibrate, in_a_new_process, open_gates
-from hosts_tests.tiny import TINY, TRANSFORMERS, resnet, scores
+from hosts_tests.tiny import DETR, TINY, TRANSFORMERS, WIDTHS, resnet, scores
 from weave_fusion import FUSIONS, WMF, attach_neck, closed_gates, from_pretrained, remove_neck, swap_neck
 
 
@@ -79,6 +79,34 @@ def test_a_loaded_model_saves_again_and_can_be_undone(name, tmp_path):
     assert_same_weights(loaded := from_pretrained(tmp_path / "second"), model)
     remove_neck(loaded).save_pretrained(tmp_path / "plain")
     assert_same_weights(type(model).from_pretrained(tmp_path / "plain"), remove_neck(model))
+
+
+@pytest.mark.parametrize("name", ["UperNet", "smp FPN"])
+def test_a_name_on_the_hub_is_found_in_its_cache(name, tmp_path):
+    model, repository, commit = swapped(name), tmp_path / "models--owner--woven", "0" * 40
+    model.save_pretrained(repository / "snapshots" / commit)
+    options = {"revision": commit, "cache_dir": tmp_path, "local_files_only": True}
+    assert_same_weights(from_pretrained("owner/woven", **options), model)
+
+
+@pytest.mark.parametrize(
+    ("model_class", "backbone"),
+    [
+        ("UperNetForSemanticSegmentation", {"model_type": "swin", "embed_dim": 24, "depths": [1] * 4}),
+        ("UperNetForSemanticSegmentation", {"model_type": "convnext", "hidden_sizes": WIDTHS, "depths": [1] * 4}),
+        ("DeformableDetrForObjectDetection", {"model_type": "timm_backbone", "backbone": "test_resnet"}),
+    ],
+)
+def test_backbones_whose_weights_transformers_renames_come_back_whole(model_class, backbone, tmp_path):
+    model_class = getattr(transformers, model_class)
+    options = DETR if "Detr" in model_class.__name__ else {"hidden_size": 8, "use_auxiliary_head": False}
+    config = model_class.config_class(backbone_config={**backbone, "out_indices": [2, 3, 4]}, **options)
+    model_class(config).save_pretrained(tmp_path / "host")
+    model = swap_neck(model_class.from_pretrained(tmp_path / "host"), width=16)
+    model.save_pretrained(tmp_path / "woven")
+    assert_same_weights(loaded := from_pretrained(tmp_path / "woven"), model)
+    remove_neck(loaded).save_pretrained(tmp_path / "plain")
+    assert_same_weights(model_class.from_pretrained(tmp_path / "plain"), remove_neck(model))
 
 
 def test_options_reach_transformers(tmp_path):

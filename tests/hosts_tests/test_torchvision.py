@@ -1,4 +1,5 @@
 import math
+import pickle
 from collections import OrderedDict
 from copy import deepcopy
 
@@ -10,6 +11,7 @@ from torchvision.models.detection.backbone_utils import mobilenet_backbone, resn
 from benchmarks.harness import peak_megabytes
 from hosts_tests.support import MODES, assert_same, calibrate, open_gates, run_onnx, without_gradient
 from weave_fusion import swap_neck
+from weave_fusion.hosts.torchvision import GatedPyramid
 
 ONE_STAGE, TWO_STAGE = ["0", "1", "2", "p6", "p7"], ["0", "1", "2", "3", "pool"]
 LEVELS = {
@@ -84,6 +86,15 @@ def test_host_checkpoints_load_after_a_gated_swap_and_keys_stay_fixed():
     assert all(key.startswith("fpn.weave.") for key in missing)
     assert {"fpn.weave.gates.1.weight", "fpn.weave.neck.layers.0.top_down.0.fusion.mix.weight"} < set(missing)
     assert "fpn.weave.layers.2.bottom_up.0.input_weights" in swap_neck(small_backbone(), mode="replace").state_dict()
+
+
+def test_a_pickle_that_names_the_former_class_opens_with_its_neck():
+    fpn = open_gates(swap_neck(bare_pyramid([8, 8], 16))).fpn.eval()
+    features = OrderedDict(a=torch.randn(2, 8, 6, 6), b=torch.randn(2, 8, 3, 3))
+    expected = fpn(features)
+    vars(fpn).pop("weave_hook").remove()
+    fpn.__class__ = GatedPyramid
+    torch.testing.assert_close(pickle.loads(pickle.dumps(fpn))(features), expected, rtol=0, atol=0)
 
 
 def test_the_gate_opens_and_then_the_neck_learns():

@@ -6,34 +6,17 @@ from copy import deepcopy
 
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from hosts_tests.support import MODES, assert_same, calibrate, count, open_gates, run_onnx
+from hosts_tests.support import MODES, QUICK, assert_same, calibrate, count, open_gates, run_onnx
 from weave_fusion import WMF, swap_neck
 
-# `amp` would download a model to check itself against.
-QUICK = {"imgsz": 64, "batch": 4, "nbs": 4, "workers": 0, "plots": False, "amp": False, "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(ultralytics, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)  # Ultralytics sets its own.
+pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 
 
 @pytest.fixture
-def data(tmp_path):
-    for folder in ("images", "labels"):
-        (tmp_path / folder).mkdir()
-    for index in range(4):
-        image = Image.effect_noise((64, 64), 30).convert("RGB")
-        ImageDraw.Draw(image).rectangle((16, 16, 48, 48), ("red", "blue")[index % 2])
-        image.save(tmp_path / "images" / f"{index}.png")
-        (tmp_path / "labels" / f"{index}.txt").write_text(f"{index % 2} 0.5 0.5 0.5 0.5")
-    (tmp_path / "data.yaml").write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnames: [red, blue]")
-    return str(tmp_path / "data.yaml")
+def data(yolo_data):
+    return yolo_data()
 
 
 def mixes(network):

@@ -18,10 +18,11 @@ def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **option
     Args:
         model: A model from torchvision, effdet, Ultralytics, transformers or segmentation-models-pytorch.
         mode: "gated" keeps the host's neck and adds WMF behind gates that start at zero, so the outputs stay as they
-            are until you train. "replace", for the first three hosts, discards the host's fusion for untrained WMF,
-            as in the paper.
+            are until you train. "replace" discards the host's fusion for untrained WMF, as in the paper; it is for
+            torchvision, effdet and Ultralytics.
         **options: `fusion`, and those of `WMF` (`divisor`, `scans`, ...). Except for effdet, also `neck` ("bifpn",
-            "fpn" or "panet"), `num_layers` and, when gated, `width`. For the last two hosts, also `levels`.
+            "fpn" or "panet"), `num_layers` and, when gated, `width`. For transformers and
+            segmentation-models-pytorch, also `levels`.
     """
     if mode not in ("gated", "replace"):
         raise ValueError(f"mode must be 'gated' (keeps the host's neck) or 'replace' (discards it), got {mode!r}")
