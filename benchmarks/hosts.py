@@ -183,7 +183,9 @@ def measure(host: Host, device: str) -> list[dict[str, Any]]:
 def earlier_rows(device: str) -> list[dict[str, Any]]:
     """The rows that a partial run keeps. The table names one machine, so they must come from this one."""
     path = RESULTS / f"hosts-{device}.json"
-    earlier = json.loads(path.read_text()) if path.exists() else {"machine": machine(device), "rows": []}
+    if not path.exists():
+        return []
+    earlier = json.loads(path.read_text())
     if earlier["machine"] != machine(device):
         raise typer.BadParameter(f"the other rows are from {earlier['machine']}: run all hosts, or give --no-publish")
     return earlier["rows"]

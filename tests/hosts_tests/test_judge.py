@@ -83,7 +83,8 @@ def test_a_yolo_object_predicts_with_the_gates_as_they_are_now(ultralytics, imag
     with closed_gates(model):
         assert torch.equal(boxes(), plain)
     assert torch.equal(boxes(), woven)
-    remove_neck(model)
+    with closed_gates(model):
+        remove_neck(model)
     assert torch.equal(boxes(), plain)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from weave_fusion.hosts.common import host_of
-from weave_fusion.hosts.gated import GatedNeck, gates_of
+from weave_fusion.hosts.gated import Gate, GatedNeck, gates_of
 from weave_fusion.hosts.ultralytics import is_yolo_object
 
 
@@ -25,8 +25,8 @@ def closed_gates(model: nn.Module) -> Iterator[None]:
         ...     torch.equal(neck(levels)[0], levels[0])
         True
     """
-    weights = [gate.weight.detach().clone() for gate in gates_of(model)]
-    _set_gates(model, [torch.zeros_like(weight) for weight in weights])
+    weights = {gate: gate.weight.detach().clone() for gate in gates_of(model)}
+    _set_gates(model, {gate: torch.zeros_like(weight) for gate, weight in weights.items()})
     try:
         yield
     finally:
@@ -34,8 +34,8 @@ def closed_gates(model: nn.Module) -> Iterator[None]:
 
 
 @torch.inference_mode()  # A validation may have moved the weights in this mode, and then only it can write them.
-def _set_gates(model: nn.Module, weights: Sequence[Tensor]) -> None:
-    for gate, weight in zip(gates_of(model), weights, strict=True):
+def _set_gates(model: nn.Module, weights: dict[Gate, Tensor]) -> None:
+    for gate, weight in weights.items():
         gate.weight.copy_(weight)
     for yolo in filter(is_yolo_object, model.modules()):
         vars(yolo)["predictor"] = None  # It holds a copy of the model.
