@@ -3,6 +3,7 @@
 import torch
 
 from export_tests.formats import Flat
+from hosts_tests.tiny import TINY
 from weave_fusion import swap_neck
 
 
@@ -26,4 +27,26 @@ def effdet():
     return Flat(swap_neck(EfficientDet(config, pretrained_backbone=False))), torch.randn(2, 3, 64, 128)
 
 
+def predictions(model, images):
+    output = model(images)
+    return [output[key] for key in ("logits", "pred_boxes") if key in output] if isinstance(output, dict) else output
+
+
+def tiny(name):
+    """One pass over two levels: the time that an export takes goes with the number of nodes."""
+    return Flat(swap_neck(TINY[name](), neck="fpn", levels=2, width=8), predictions), torch.randn(2, 3, 64, 64)
+
+
 HOSTS = {"torchvision": torchvision_retinanet, "effdet": effdet}
+# Of `tiny`. All formats take a minute for some of these, so each has one that is always tested.
+LARGE_HOSTS = {
+    "RT-DETR": "ONNX by tracing",
+    "RT-DETRv2": "TorchScript",
+    "D-FINE": "TorchScript",
+    "Deformable DETR": "TorchScript",
+    "UperNet": "ONNX by tracing",
+    "smp FPN": "torch.export",
+    "smp UPerNet": "OpenVINO",
+    "smp U-Net": "ONNX by tracing",
+}
+FAIL_WITHOUT_A_NECK_TOO = {("Deformable DETR", "ONNX by tracing"), ("smp UPerNet", "ONNX by tracing")}
