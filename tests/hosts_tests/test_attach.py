@@ -24,6 +24,15 @@ class Reader(nn.Module):
         return maps
 
 
+class Pipeline(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages, self.head = Stages(by_name), Reader()
+
+    def forward(self, x):
+        return self.head(maps=self.stages(x))
+
+
 def by_name(levels):
     return {"p3": levels[0], "p2": levels[1]}  # Not in the order of their keys.
 
@@ -82,10 +91,26 @@ def test_a_copy_has_a_neck_of_its_own(clone):
 
 
 @pytest.mark.parametrize("side", ["after", "before"])
-def test_it_compiles_into_one_graph(side):
-    model, images = nn.Sequential(Stages(by_name), nn.Identity()).eval(), torch.randn(1, 3, 8, 8)
-    open_gates(attach_neck(model, [8, 16], **{side: "1"}))
-    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(images), model(images))
+def test_torch_compile_does_not_reuse_the_plain_models_graph(side):
+    plain, images = Pipeline().eval(), torch.randn(1, 3, 8, 8)
+    woven = open_gates(attach_neck(deepcopy(plain), [8, 16], **{side: "head"}))
+    for model in (plain, woven, remove_neck(deepcopy(woven))):
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(images), model(images))
+
+
+def test_torch_jit_script_refuses_instead_of_leaving_the_neck_out():
+    model = attach_neck(nn.Identity(), [8, 16], after="", fusion="sum")
+    with pytest.raises(torch.jit.frontend.NotSupportedError, match="variable number of arguments"):
+        torch.jit.script(model)
+
+
+def test_a_module_that_would_not_run_the_neck_is_refused():
+    model = Stages()
+    with pytest.raises(ValueError, match="'convs' has no forward"):
+        attach_neck(model, [8, 16], after="convs")
+    model.forward = model.forward
+    with pytest.raises(ValueError, match="forward replaced"):
+        attach_neck(model, [8, 16], after="")
 
 
 def test_errors_name_the_cause_and_change_nothing(ultralytics):

@@ -13,7 +13,7 @@ def swapped(name, **options):
 
 
 def assert_same_weights(loaded, model):
-    assert type(loaded) is type(model)
+    assert repr(loaded) == repr(model)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 

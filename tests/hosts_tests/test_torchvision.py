@@ -92,7 +92,7 @@ def test_a_pickle_that_names_the_former_class_opens_with_its_neck():
     fpn = open_gates(swap_neck(bare_pyramid([8, 8], 16))).fpn.eval()
     features = OrderedDict(a=torch.randn(2, 8, 6, 6), b=torch.randn(2, 8, 3, 3))
     expected = fpn(features)
-    vars(fpn).pop("weave_hook").remove()
+    del fpn.weave_site
     fpn.__class__ = GatedPyramid
     torch.testing.assert_close(pickle.loads(pickle.dumps(fpn))(features), expected, rtol=0, atol=0)
 

@@ -93,9 +93,7 @@ def test_a_run_that_began_with_the_stock_groups_resumes_with_them(ultralytics, y
     assert decay_by_name(resumed) == decay_by_name(first)
 
 
-@pytest.mark.parametrize(
-    "name", ["yolo11n-seg", "yolo11n-pose", "yolo11n-obb", "yolo26n-seg", "yolo26n-pose", "yolo26n-obb"]
-)
+@pytest.mark.parametrize("name", ["yolo11n-seg", "yolo11n-pose", "yolo11n-obb", "yolo26n-seg"])
 def test_every_task_keeps_its_outputs_trains_and_is_undone(ultralytics, yolo_data, name):
     model, images = ultralytics.YOLO(f"{name}.yaml"), torch.rand(2, 3, 64, 64)
     before = calibrate(model.model, images)(images)

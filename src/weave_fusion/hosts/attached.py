@@ -1,66 +1,14 @@
-"""A gated neck on the maps that one module of any model returns or reads.
-
-It runs in a hook, so the module keeps its class, its attributes and its state-dict keys.
-"""
+"""A gated neck on the maps that one module of any model returns or reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch import nn
 
 from weave_fusion.hosts.common import M, host_file, host_of, placed_like
 from weave_fusion.hosts.gated import GatedNeck
+from weave_fusion.hosts.splice import require_spliceable, splice
 from weave_fusion.modules.node import FusionNode
-
-
-@dataclass(frozen=True)
-class _Hook:
-    """Looks its neck up in the module that calls it, which under DataParallel is a replica."""
-
-    path: str = "weave"
-    skip: int = 0
-
-    def after(self, module: nn.Module, _: object, output: Any) -> Any:
-        return self.woven(module, output)
-
-    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.woven(module, (args, kwargs))
-
-    def woven(self, module: nn.Module, tree: Any) -> Any:
-        neck: Any = module.get_submodule(self.path)
-        leaves, structure = tree_flatten(tree)
-        maps = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()]
-        chosen = maps[self.skip : self.skip + len(neck.gates)]
-        if len(chosen) < len(neck.gates):
-            raise ValueError(
-                f"The neck on {type(module).__name__} skips {self.skip} maps and takes {len(neck.gates)}, but the "
-                f"lists, tuples and dicts there hold these: {[list(leaves[i].shape) for i in maps]}"
-            )
-        for index, level in zip(chosen, neck([leaves[i] for i in chosen]), strict=True):
-            leaves[index] = level
-        return tree_unflatten(leaves, structure)
-
-
-def hook_in(module: Any, neck: nn.Module, *, before: bool = False, skip: int = 0) -> None:
-    if isinstance(module, nn.Sequential | nn.ModuleDict | nn.ModuleList):
-        # These call each child in turn, so the neck goes inside one that does nothing.
-        module.weave, hook = nn.Identity().train(module.training), _Hook("weave.neck", skip)
-        module.weave.neck = neck
-    else:
-        module.weave, hook = neck, _Hook(skip=skip)
-    if before:
-        module.weave_hook = module.register_forward_pre_hook(hook.before, with_kwargs=True)
-    else:
-        module.weave_hook = module.register_forward_hook(hook.after)
-
-
-def detach(model: nn.Module) -> None:
-    hooked: list[Any] = [module for module in model.modules() if "weave_hook" in vars(module)]
-    for module in hooked:
-        module.weave_hook.remove()
-        del module.weave_hook, module.weave
 
 
 def require_no_neck(model: nn.Module) -> None:
@@ -111,12 +59,11 @@ def attach_neck(
         raise ValueError(f"skip must be at least 0, not {skip}")
     require_no_neck(model)
     module = modules[name]
-    if hasattr(module, "weave"):
-        raise ValueError(f"The module {name!r} already has an attribute 'weave', which is where the neck would go.")
+    require_spliceable(name, module)
     neck = placed_like(GatedNeck(channels, **options), module if list(module.parameters()) else model)
     arguments = {"channels": list(channels), "skip": skip, **options}
     _tell_owner(model, name, "after" if before is None else "before", arguments)
-    hook_in(module, neck, before=before is not None, skip=skip)
+    splice(module, neck, before=before is not None, skip=skip)
     return model
 
 

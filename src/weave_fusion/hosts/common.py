@@ -12,7 +12,7 @@ from weave_fusion.ops.checks import require_choice
 
 M = TypeVar("M", bound=nn.Module)
 
-# Each has a file of its name here, with `swap(model, gated, **options)` and, for what `detach` leaves, `remove(model)`.
+# Each has a file of its name here, with `swap(model, gated, **options)` and, if `unsplice` is too little, `remove`.
 HOSTS = ("torchvision", "effdet", "ultralytics", "transformers", "segmentation_models_pytorch")
 
 

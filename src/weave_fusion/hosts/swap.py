@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from torch import nn
 
-from weave_fusion.hosts.attached import detach, require_no_neck
+from weave_fusion.hosts.attached import require_no_neck
 from weave_fusion.hosts.common import HOSTS, M, host_file, host_of
 from weave_fusion.hosts.gated import Gate, gates_of
+from weave_fusion.hosts.splice import unsplice
 
 
 def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **options: Any) -> M:
@@ -48,7 +49,7 @@ def remove_neck(model: M) -> M:
     for host in {host_of(module) for module in model.modules()}:
         if host is not None and hasattr(file := host_file(host), "remove"):
             file.remove(model)
-    detach(model)
+    unsplice(model)
     if any(isinstance(module, Gate) for module in model.modules()):
         raise ValueError("This model's own code calls its GatedNeck: delete that call, or put nn.Identity() there.")
     return model

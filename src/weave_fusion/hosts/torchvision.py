@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
-from weave_fusion.hosts.attached import attach_neck, hook_in
+from weave_fusion.hosts.attached import attach_neck
 from weave_fusion.hosts.common import build_neck, placed_like
+from weave_fusion.hosts.splice import splice
 
 
 def _widths(host: FeaturePyramidNetwork) -> tuple[list[int], int]:
@@ -21,7 +22,7 @@ class GatedPyramid(FeaturePyramidNetwork):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__class__ = FeaturePyramidNetwork
-        hook_in(self, self.weave)
+        splice(self, self.weave)
 
 
 class WeavePyramid(nn.Module):

@@ -94,7 +94,6 @@ def _swap_network(network: Any, gated: bool, options: dict[str, Any]) -> None:
         placed_like(layer, network)
         layer.i, layer.f, layer.type = index, row[0], row[2]
         layer.np = sum(parameter.numel() for parameter in layer.parameters())
-
     _rewire(network, kept, added, rows, list(range(kept + 1, kept + len(added))))
 
 
