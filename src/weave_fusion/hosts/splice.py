@@ -61,13 +61,14 @@ def require_spliceable(name: str, module: nn.Module) -> None:
 
 
 def splice(module: Any, neck: nn.Module, *, before: bool = False, skip: int = 0) -> None:
-    if isinstance(module, nn.Sequential | nn.ModuleDict | nn.ModuleList):
+    base: Any = type(module)
+    if issubclass(base, nn.Sequential | nn.ModuleDict | nn.ModuleList):
         # These call each child in turn, so the neck goes inside one that does nothing.
         module.weave, module.weave_site = nn.Identity().train(module.training), ("weave.neck", skip)
         module.weave.neck = neck
     else:
         module.weave, module.weave_site = neck, ("weave", skip)
-    module.__class__ = _spliced_class(type(module), before)
+    module.__class__ = _spliced_class(base, before)
 
 
 def unsplice(model: nn.Module) -> None:
