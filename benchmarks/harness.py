@@ -64,7 +64,7 @@ def peak_megabytes(work: Work, device: str) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     # Otherwise the memory that our kernels keep between calls would go uncounted.
     with (
-        patch("weave_kernels.cpu.memory.MOST_RETAINED", 0),
+        patch.multiple("weave_kernels.cpu.memory", MOST_RETAINED=0, MOST_RECYCLED=0),
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
     ):
         work()

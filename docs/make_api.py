@@ -48,7 +48,7 @@ def entry(name: str) -> str:
     if not value.__doc__:
         raise ValueError(f"weave_fusion.{name} has no docstring")
     function = value.__init__ if isinstance(value, type) else value
-    is_ours = getattr(function, "__module__", "").startswith("weave_fusion")
+    is_ours = getattr(function, "__module__", "").startswith("weave_")
     call = signature(name, function) if is_ours else f"class {name}({value.__base__.__name__})"
     paragraphs = map(paragraph, inspect.cleandoc(value.__doc__).split("\n\n"))
     return "\n\n".join([f"## `{name}`", f"```text\n{call}\n```", *paragraphs])

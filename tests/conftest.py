@@ -48,7 +48,8 @@ def shared():
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """In this mode PyTorch fills uninitialised memory with NaN, so an element that a kernel skips shows."""
-    monkeypatch.setattr("weave_kernels.cpu.memory.MOST_RETAINED", 0)
+    for limit in ("MOST_RETAINED", "MOST_RECYCLED"):
+        monkeypatch.setattr(f"weave_kernels.cpu.memory.{limit}", 0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

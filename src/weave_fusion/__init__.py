@@ -22,6 +22,7 @@ from weave_fusion.modules.ss2d import SS2D, no_decay_parameters
 from weave_fusion.modules.weave import Deweave, Weave
 from weave_fusion.modules.wmf import WMF
 from weave_fusion.ops.backends import KernelWarning, backend_for, use_backend
+from weave_fusion.ops.node import release_memory
 from weave_fusion.ops.selective_scan import selective_scan
 from weave_fusion.ops.weave import deweave, weave
 
@@ -53,6 +54,7 @@ __all__ = [
     "from_pretrained",
     "load_authors_state",
     "no_decay_parameters",
+    "release_memory",
     "remove_neck",
     "selective_scan",
     "swap_neck",

@@ -3,16 +3,21 @@
 import ctypes
 import mmap
 import threading
+import weakref
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 MOST_RETAINED = 128 << 20
+MOST_RECYCLED = 512 << 20
 FLOAT = 4  # bytes
 _LARGE = 4 << 20
 _retained = threading.local()
+_spare: deque[Tensor] = deque()  # It has no lock, since a finaliser may run inside any other code.
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only.
 _libc = ctypes.CDLL(None) if _HUGE_PAGES else None
 
@@ -57,6 +62,41 @@ def workspace(count: int) -> Tensor:
     if not hasattr(_retained, "block") or _retained.block.numel() < count:
         _retained.block = empty(count)
     return _retained.block
+
+
+def recycled(count: int) -> Tensor:
+    """As `empty`, for what every training step needs anew: fresh pages cost more than the writes that fill them.
+
+    Once nothing refers to the tensor's memory, it may be handed out again. Up to `MOST_RECYCLED` bytes wait for that.
+    """
+    if not _LARGE // 4 <= FLOAT * count <= MOST_RECYCLED:
+        return empty(count)
+    block = _take_spare(count)
+    lent = block.numpy()[:count]
+    weakref.finalize(lent, _give_back, block)
+    return torch.from_numpy(lent)
+
+
+def _take_spare(count: int) -> Tensor:
+    with suppress(IndexError):  # Another thread took the last one.
+        for _ in range(len(_spare)):
+            if count <= (block := _spare.pop()).numel() <= 1.5 * count:
+                return block
+            _spare.appendleft(block)
+    return empty(count)
+
+
+def _give_back(block: Tensor) -> None:
+    _spare.append(block)
+    with suppress(IndexError):
+        while sum(each.nbytes for each in _spare.copy()) > MOST_RECYCLED:
+            _spare.popleft()
+
+
+def release_memory() -> None:
+    """Frees what the CPU kernels hold between calls: up to 512 MB from training steps, and this thread's workspace."""
+    _spare.clear()
+    vars(_retained).clear()
 
 
 def floats(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from weave_fusion.ops.operators import Operator
+from weave_kernels.cpu.memory import recycled, release_memory
 from weave_kernels.interface import (
     WEIGHT_SUM_EPSILON,
     Epsilons,
@@ -25,6 +27,7 @@ __all__ = [
     "kept_floats",
     "misfit",
     "node",
+    "release_memory",
 ]
 
 
@@ -49,7 +52,8 @@ def _channels_last(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _allocate(inputs: NodeInputs) -> tuple[Tensor, Tensor, Tensor]:
     columns = 3 * inputs.weights.skip.shape[1] if inputs.measures else 0
     moments = inputs.own.new_empty((2, columns), dtype=torch.float32)
-    return _channels_last(inputs.own, inputs.dtype), moments, moments.new_empty(inputs.kept)
+    recycles = moments.is_cpu and not isinstance(moments, FakeTensor) and inputs.kept
+    return _channels_last(inputs.own, inputs.dtype), moments, (recycled if recycles else moments.new_empty)(inputs.kept)
 
 
 node = Operator(

@@ -19,6 +19,7 @@ Definition = Callable[[Any], Sequence[Tensor]]
 
 PATIENCE = 2.0  # Seconds. A first call that takes longer is compiling.
 _SCHEMA_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", torch.dtype: "ScalarType"}
+_PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
 # Not `torch.library.custom_op`: its first call imports Dynamo, which takes seconds.
 _library = torch.library.Library("weave_fusion", "FRAGMENT")
 
@@ -111,7 +112,18 @@ class Operator:
         arguments: list[Any] = []
         for value in inputs:
             arguments += value if isinstance(value, tuple) else [value]
-        return self.forward(backends.request.backend, *arguments)
+        backend = backends.request.backend
+        if self._is_watched(arguments):
+            return self.forward(backend, *arguments)
+        if torch.is_grad_enabled() and any(arguments[index].requires_grad for index in self._tracked):
+            return _Eager.apply(self, backend, *arguments)
+        return self._forward(backend, *arguments)
+
+    def _is_watched(self, arguments: Sequence[Any]) -> bool:
+        """Whether anything needs to see the operator. Going through the dispatcher takes as long as a small kernel."""
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or arguments[0].is_meta:
+            return True
+        return not _PLAIN_TENSORS.issuperset([type(arguments[index]) for index in self._tensors])
 
     def _named(self, arguments: Sequence[Any]) -> Any:
         fields = self._fields.values()
@@ -220,11 +232,26 @@ class Operator:
         if torch.is_grad_enabled() or is_transformed():  # This pass is itself being differentiated.
             gradients = self._pull_back(self.definitions["portable"], self._named(arguments), douts)
         else:
-            gradients = self.backward(ctx.backend, *tensors[: self._saved], *douts, *arguments)
+            backward = self.backward if self._is_watched(arguments) else self._backward
+            gradients = backward(ctx.backend, *tensors[: self._saved], *douts, *arguments)
         for field, gradient in zip(self._differentiable, gradients, strict=True):
             kind, span = self._fields[field]
             found[span] = _split_like(gradient, arguments[span]) if kind else [gradient]
         return None, *found
+
+
+class _Eager(torch.autograd.Function):
+    """An operator's own autograd, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, *arguments: Any) -> Any:
+        ctx.operator, output = operator, operator._forward(*arguments)
+        operator._remember(ctx, arguments, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.operator._differentiate(ctx, *given)
 
 
 def _evaluate(definition: Definition, inputs: Any) -> Sequence[Tensor]:

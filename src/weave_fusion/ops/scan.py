@@ -44,8 +44,9 @@ def _empty_like(x: Tensor, inputs: ScanInputs) -> Tensor:
     """Keeps Mamba's layout, tokens last, so that its users pay for no transposed copy."""
     dtype = state_dtype(inputs.u)
     if x.ndim == 5 and inputs.directions == 1 and x.stride(4) != 1:
-        batch, height, width, groups, size = x.shape
-        return x.new_empty((batch, groups, size, height, width), dtype=dtype).permute(0, 3, 4, 1, 2)
+        _, height, width, groups, size = x.shape
+        tokens = height * width  # Not a permuted view, which autograd would forbid its user to change.
+        return x.new_empty_strided(x.shape, (groups * size * tokens, width, 1, size * tokens, tokens), dtype=dtype)
     return x.new_empty(x.shape, dtype=dtype)
 
 

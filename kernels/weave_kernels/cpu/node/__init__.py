@@ -19,7 +19,7 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
     call, keeps = Call(inputs, moments, kept), kept.numel() > 0
     layout, batch = call.layout, call.batch
     result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    prefer_huge_pages(result, kept)
+    prefer_huge_pages(result)
     entry.enter(batch.tiles, batch.node, batch.kept, call.own, call.neighbour)
     if inputs.measures:
         settle(1, batch.node, call.workers, 0, 1)
