@@ -121,11 +121,13 @@ def publish(page: str, name: str, device: str, rows: Sequence[Mapping[str, Any]]
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in body) + f"\n\nMeasured on {machine(device)}."
     print(table)
     marker, path = f"<!-- {name}-{device} -->", DOCS / page
-    text, found = re.subn(
-        f"{marker}.*?<!-- end -->", lambda _: f"{marker}\n{table}\n<!-- end -->", path.read_text(), flags=re.DOTALL
-    )
+    text, section = path.read_text(), f"{marker}\n{table}\n<!-- end -->"
+    # A device's first table goes below the CPU's.
+    is_new = marker not in text
+    pattern = f"<!-- {name}-{'cpu' if is_new else device} -->.*?<!-- end -->"
+    text, found = re.subn(pattern, lambda old: f"{old[0]}\n\n{section}" if is_new else section, text, flags=re.DOTALL)
     if not found:
-        raise ValueError(f"{path} has no '{marker}' ... '<!-- end -->' section to hold the table")
+        raise ValueError(f"{path} has no '<!-- {name}-cpu -->' ... '<!-- end -->' section to hold the table")
     path.write_text(text)
 
 

@@ -54,14 +54,14 @@ def effdet_loss(bench: nn.Module, images: Tensor) -> Tensor:
     return bench(images, {"bbox": images.new_tensor([[[40, 40, 200, 200]]]), "cls": images.new_ones(1, 1)})["loss"]
 
 
-def yolo_model() -> Variants:
+def yolo_model(name: str = "yolo11n") -> Variants:
     with tempfile.TemporaryDirectory() as settings:
         # Keeps Ultralytics off the network and away from the user's settings.
         os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=settings)
         from ultralytics.cfg import get_cfg
         from ultralytics.nn.tasks import DetectionModel
 
-        model: Any = DetectionModel("yolo11n.yaml", verbose=False)
+        model: Any = DetectionModel(f"{name}.yaml", verbose=False)
         model.args = get_cfg()
         return swapped(model)
 

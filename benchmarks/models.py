@@ -77,7 +77,7 @@ def compare(work: Mapping[str, Work], device: str, seconds: float = 2.0) -> list
     memory = {
         name: peak_megabytes(each, device)
         for name, each in work.items()
-        if device == "cuda" or not name.startswith(("authors", "ONNX", "YuNet"))
+        if device == "cuda" or not name.startswith(("authors", "YuNet"))
     }
     graphs = {
         f"{name}, CUDA graph": graphed(each)

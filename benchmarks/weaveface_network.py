@@ -1,11 +1,10 @@
-"""The whole WeaveFace network beside the authors' way of running it, its ONNX export and YuNet."""
+"""The whole WeaveFace network beside the authors' way of running it and YuNet."""
 
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import cv2
-import onnxruntime
 import torch
 import typer
 
@@ -30,14 +29,6 @@ def images(batch: int, size: tuple[int, int], device: str) -> torch.Tensor:
     return 50 * torch.randn(batch, *size, 3, device=device).permute(0, 3, 1, 2)
 
 
-def exported(path: Path) -> Work:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Or it would slow the next contender.
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return partial(session.run, None, {"image": torch.randint(256, (1, *VGA, 3), dtype=torch.uint8).numpy()})
-
-
 def opencv_detector(path: Path) -> Work:
     cv2.setNumThreads(torch.get_num_threads())
     detector = cv2.FaceDetectorYN.create(str(path), "", VGA[::-1])
@@ -46,14 +37,11 @@ def opencv_detector(path: Path) -> Work:
 
 def main(
     device: str = DEFAULT_DEVICE,
-    onnx: Annotated[Path | None, typer.Option(exists=True, help="A file from `weaveface export`.")] = None,
     yunet: Annotated[Path | None, typer.Option(exists=True, help="The OpenCV Zoo's YuNet model.")] = None,
 ) -> None:
     torch.manual_seed(0)
     with torch.no_grad():
         inference = inference_beside_baselines(WeaveFace().to(device), images(1, VGA, device), device)
-        if onnx and device == "cpu":
-            inference["ONNX export, onnxruntime"] = exported(onnx)
         if yunet and device == "cpu":
             inference["YuNet, OpenCV"] = opencv_detector(yunet)
         report(PAGE, "weaveface-inference", device, compare(inference, device))
