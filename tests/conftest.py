@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from weave_kernels.cpu import guards
 
-guards.ENABLED = True
+# Importing these would import Ultralytics ahead of the fixture that keeps it off the network.
+collect_ignore = ["stored_files.py", "hosts_tests/cpu_workers.py"]
 SHARED = Path(__file__).parents[2] / "shared"
 
 if not torch.cuda.is_available() and find_spec("triton"):
@@ -35,6 +36,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+    # The examples' long trainings would take three times as long, on kernels that the other tests have checked.
+    guards.ENABLED = item.path.parent.name not in ("efficientdet_tests", "weaveface_tests")
 
 
 @pytest.fixture(scope="session")

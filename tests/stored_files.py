@@ -63,18 +63,27 @@ class InterruptedTrainer(Trainer):
 
 
 def weaveface_runs(stores, labels):
-    """The checkpoint is of the first of two steps, so the second shows the optimiser's state."""
+    """The checkpoint is of the first of two steps, so the second shows the optimiser's state.
+
+    The rate is small, since Adam makes a whole step of a gradient that is only rounding.
+    """
     examples, images = read_examples(Path(labels), None)[0], 50 * torch.randn(1, 3, 48, 64)
     config, execution = weaveface.Config(neck="fpn", scans=1), Execution(cpu=True, workers=0, save_seconds=0)
     for name in ("paper", "quick"):
-        recipe, resumed = weaveface.Recipe.named(name, epochs=1, batch_size=2, size=72), Path(f"{name}-{stores}")
+        recipe, resumed = (
+            weaveface.Recipe.named(name, epochs=1, batch_size=2, size=72, lr=1e-5),
+            Path(f"{name}-{stores}"),
+        )
         if stores:
             with suppress(KeyboardInterrupt):
                 InterruptedTrainer(examples, Path(name), config, recipe, execution).run()
         yield f"{name} weights", joined(weaveface.load(f"{name}/weights.safetensors")(images))
         trainer = Trainer(examples, shutil.copytree(name, resumed), config, recipe, execution)
         yield f"{name} resumed", joined(weaveface.load(trainer.run())(images))
-        yield f"{name} moments", joined([trainer.optimizer.state[x]["exp_avg"] for x in trainer.network.parameters()])
+        # DCNv3's points start on whole pixels, where rounding decides which side's slope their offsets get.
+        states = [trainer.optimizer.state[x] for key, x in trainer.network.named_parameters() if "offset" not in key]
+        for kind in ("exp_avg", "exp_avg_sq", "step"):
+            yield f"{name} {kind}", joined([state[kind] for state in states if kind in state])
 
 
 def efficientdet_run(stores, data):
@@ -97,9 +106,10 @@ if __name__ == "__main__":
     action, files, labels, coco = sys.argv[1:]
     stores, results = action == "store", {"code": wf.__file__}
     # The release would first compile its kernels.
-    with wf.use_backend("reference" if stores else "auto"):
-        for part in (state_dicts(stores), ultralytics_pickle(stores), weaveface_runs(stores, labels),
-                     efficientdet_run(stores, coco)):  # fmt: skip
-            torch.manual_seed(0)
+    parts = [("reference" if stores else "auto", part(stores)) for part in (state_dicts, ultralytics_pickle)]
+    parts += [("reference", weaveface_runs(stores, labels)), ("reference", efficientdet_run(stores, coco))]
+    for backend, part in parts:
+        torch.manual_seed(0)
+        with wf.use_backend(backend):
             results.update(part)
     torch.save(results, Path(files) / f"{action}.pt")

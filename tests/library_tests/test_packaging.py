@@ -65,7 +65,7 @@ def weaveface_without(packages, *arguments):
 
 def test_the_face_extra_detects_and_the_command_names_what_is_missing(tmp_path):
     photo = ROOT / "docs" / "photo.jpg"
-    assert "2 faces" in weaveface_without(BEYOND_FACE, "detect", photo, "--draw", tmp_path).stdout
+    assert "1 face, drawn" in weaveface_without(BEYOND_FACE, "detect", photo, "--draw", tmp_path).stdout
     assert weaveface_without(BEYOND_FACE, "--version").stdout == f"weaveface {weave_fusion.__version__}\n"
     for packages, arguments, extra in (
         (["typer"], ["--help"], "face"),

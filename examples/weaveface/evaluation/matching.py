@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.io import loadmat
 
 from weaveface.errors import InputError
 
@@ -65,6 +64,8 @@ class Score(NamedTuple):
 @contextmanager
 def mat_file(path: Path, expected: str) -> Iterator[dict[str, Any]]:
     """A MATLAB file's variables. Any surprise in their layout becomes an error that says what was `expected`."""
+    from scipy.io import loadmat  # Detection imports this package, and must not need SciPy.
+
     with path.open("rb") as file:
         try:
             yield loadmat(file)

@@ -87,4 +87,4 @@ class Candidates(nn.Module):
         anchors = self.network.anchors(images)
         # Not `sigmoid`: onnxruntime's loses the digits of small scores, which fails the export's check.
         scores = 1 / (1 + (logits[..., 0] - logits[..., 1]).exp())
-        return decode_boxes(boxes, anchors), scores, decode_landmarks(landmarks, anchors).unflatten(-1, (5, 2))
+        return decode_boxes(boxes, anchors), scores, decode_landmarks(landmarks, anchors).view(*scores.shape, 5, 2)

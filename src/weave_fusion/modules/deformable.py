@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from weave_fusion.modules.fused import Fusable, Plain, Wiring, blank, output_dtype, plain_conv
@@ -52,23 +51,24 @@ def deformable_sample(values: Tensor, offsets: Tensor, weights: Tensor) -> Tenso
         offsets: `[B, H, W, groups, 9, 2]`, as (dx, dy) in pixels.
         weights: `[B, H, W, groups, 9]`.
     """
-    _, height, width, groups, _ = values.shape
+    batch, height, width, groups, channels = values.shape
     dtype = torch.promote_types(values.dtype, torch.float32)  # Half precision cannot tell neighbouring pixels apart.
-    maps = rearrange(values, "b h w g c -> (b g) h w c").to(dtype).contiguous().permute(0, 3, 1, 2)
-    dx, dy = rearrange(offsets, "b h w g p xy -> xy (b g) p h w").to(dtype).contiguous()
-    masks = rearrange(weights, "b h w g p -> (b g) 1 p h w").to(dtype).contiguous()
+    # Not einops, whose sizes a trace would take for constants.
+    maps = values.permute(0, 3, 1, 2, 4).flatten(0, 1).to(dtype).contiguous().permute(0, 3, 1, 2)
+    dx, dy = offsets.permute(5, 0, 3, 4, 1, 2).flatten(1, 2).to(dtype).contiguous()
+    masks = weights.permute(0, 3, 4, 1, 2).flatten(0, 1).unsqueeze(1).to(dtype).contiguous()
 
     point = torch.arange(POINTS, device=values.device).view(-1, 1, 1)
-    x = dx + (point // 3 + torch.arange(width, device=values.device) - 0.5)
-    y = dy + (point % 3 + torch.arange(height, device=values.device)[:, None] - 0.5)
-    grids = torch.stack([x * (2 / width) - 1, y * (2 / height) - 1], dim=-1)
+    x = dx + ((point // 3 + torch.arange(width, device=values.device)).to(dtype) - 0.5)
+    y = dy + ((point % 3 + torch.arange(height, device=values.device)[:, None]).to(dtype) - 0.5)
+    grids = torch.stack([2 * x / width - 1, 2 * y / height - 1], dim=-1)
 
     # Three points at a time: all nine overflow a CPU's cache, and one at a time takes too many calls.
     total = maps.new_zeros(())
     for grid, mask in zip(grids.split(3, dim=1), masks.split(3, dim=2), strict=True):
         samples = F.grid_sample(maps, grid.flatten(1, 2), align_corners=False)
-        total = total + (samples.unflatten(2, (3, height)) * mask).sum(2)
-    return rearrange(total, "(b g) c h w -> b h w g c", g=groups).to(values.dtype)
+        total = total + (samples.view(-1, channels, 3, height, width) * mask).sum(2)
+    return total.reshape(batch, groups, channels, height, width).permute(0, 3, 4, 1, 2).to(values.dtype)
 
 
 def _define_sample(inputs: SampleInputs) -> tuple[Tensor]:
@@ -116,10 +116,11 @@ class DCNv3(Fusable):
 
     def _sample_inputs(self, x: Tensor) -> SampleInputs:
         query = F.gelu(self.query_norm(self.query_conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)))
+        groups = (*x.shape[:3], self.groups)  # Not `unflatten`, after which ONNX takes the sizes for constants.
         return SampleInputs(
-            self.input_proj(x).unflatten(3, (self.groups, GROUP_WIDTH)),
-            self.offset(query).unflatten(3, (self.groups, POINTS, 2)),
-            self.mask(query).unflatten(3, (self.groups, POINTS)),
+            self.input_proj(x).reshape(*groups, GROUP_WIDTH),
+            self.offset(query).reshape(*groups, POINTS, 2),
+            self.mask(query).reshape(*groups, POINTS),
         )
 
     def _project_back(self, sampled: Tensor) -> Tensor:

@@ -4,13 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from weave_fusion.ops.tracing import is_exported
 from weave_fusion.ops.weave import is_channels_last
 
 Device = torch.device | str | None
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+    """An exported model leaves the layout to its runtime: ExecuTorch's operators refuse a mix."""
+    return x if is_exported() else x.contiguous(memory_format=torch.channels_last)
 
 
 def in_format_of(given: Tensor, x: Tensor) -> Tensor:
