@@ -86,13 +86,13 @@ def hosts(folder: Path) -> None:
             nn.init.constant_(gate.weight, 0.5)
         cells = {}
         for runtime, work in _runs(model, images, folder / "swapped").items():
-            timings = time_side_by_side({"host": plain[runtime], "swapped": work}, "cpu", 1.2, rounds=4)
+            timings = time_side_by_side({"host": plain[runtime], "swapped": work}, "cpu", 0.9, rounds=3)
             host, swapped = (timing.median for timing in timings.values())
             rows.append(label | {"runtime": runtime, "host ms": host, "swapped ms": swapped})
             cells[runtime] = f"{swapped:,.0f} / {host:,.0f} = **{swapped / host:.1f}**"
         table.append(label | cells)
-    save("exports", "cpu", rows)
-    publish(PAGE, "exports", "cpu", table)
+        save("exports", "cpu", rows)
+        publish(PAGE, "exports", "cpu", table)
 
 
 def faces(folder: Path) -> None:
@@ -118,7 +118,8 @@ def portable(_: Path) -> None:
     for name, timing in timings.items():
         with profile() as trace:
             work[name]()
-        calls = sum(event.cpu_parent is None and event.name.startswith("aten::") for event in trace.events())
+        names = [(event.name, getattr(event.cpu_parent, "name", "")) for event in trace.events()]
+        calls = sum(name.startswith("aten::") and not parent.startswith("aten::") for name, parent in names)
         ratio = timing.median / timings["portable"].median
         rows.append({"back end": name, "ms": timing.median, "times the portable": ratio, "operator calls": calls})
     report("speed.md", "portable", "cpu", rows)

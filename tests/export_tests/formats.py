@@ -24,7 +24,7 @@ def trace(module, inputs, path, any_size):
 def onnx_by_tracing(module, inputs, path, any_size):
     names = [f"input{index}" for index in range(len(inputs))]
     axes = {name: {0: "batch", 2: f"{name}_height", 3: f"{name}_width"} for name in names} if any_size else None
-    torch.onnx.export(module, inputs, path, input_names=names, dynamic_axes=axes, dynamo=False)
+    torch.onnx.export(module, inputs, path, input_names=names, dynamic_axes=axes, opset_version=18, dynamo=False)
 
 
 def onnx_by_default(module, inputs, path, any_size):

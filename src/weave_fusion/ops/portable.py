@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from weave_fusion.ops import reference
-from weave_fusion.ops.tracing import example_size, is_fixed
+from weave_fusion.ops.tracing import example_size, is_exported, is_fixed
 from weave_kernels.interface import ScanInputs
 
 MOST_UPDATES = 1 << 24  # Of one state of one channel, in a segment. Its backward pass holds about 32 bytes for each.
@@ -27,6 +27,11 @@ def softplus(x: Tensor) -> Tensor:
     e = (x - positive - positive).exp()
     rounded = e + 1
     return positive + (rounded.log() + (e - (rounded - 1)))
+
+
+def _add_product(total: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """One pass in PyTorch, but an exporter would write `addcmul` as three."""
+    return total + x * y if is_exported() else total.addcmul(x, y)
 
 
 def _fold(x: Tensor, size: int) -> Tensor:
@@ -95,12 +100,12 @@ def in_steps(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tens
     remaining, drive, into, _ = steps[-1]
     added = drive * into
     for time, drive, into, _ in reversed(steps[:-1]):
-        added = added + (remaining * A).exp() * drive * into
+        added = _add_product(added, (remaining * A).exp() * drive, into)
         remaining = remaining + time
     starts = states_before(state.flatten(1).unsqueeze(1), as_rows(remaining * A), as_rows(added))
     h, outputs = _transpose(starts).reshape(added.shape), []
     for time, drive, into, out_of in steps:
-        h = (time * A).exp() * h + drive * into
+        h = _add_product((time * A).exp() * h, drive, into)
         outputs.append((h * out_of).sum(3))
     return h[..., -1], torch.cat(outputs, 1).reshape(u.shape)
 
