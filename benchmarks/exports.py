@@ -114,14 +114,12 @@ def portable(_: Path) -> None:
         name: partial(use_backend(name)(neck.forward), maps)  # type: ignore[arg-type]
         for name in ("portable", "reference", "cpu")
     }
-    timings, rows = time_side_by_side(work, "cpu", 3.0), []
-    for name, timing in timings.items():
-        with profile() as trace:
-            work[name]()
-        names = [(event.name, getattr(event.cpu_parent, "name", "")) for event in trace.events()]
-        calls = sum(name.startswith("aten::") and not parent.startswith("aten::") for name, parent in names)
-        ratio = timing.median / timings["portable"].median
-        rows.append({"back end": name, "ms": timing.median, "times the portable": ratio, "operator calls": calls})
+    times = {name: timing.median for name, timing in time_side_by_side(work, "cpu", 3.0).items()}
+    rows = [{"back end": name, "ms": ms, "times the portable": ms / times["portable"]} for name, ms in times.items()]
+    with profile() as trace:  # Of the loop, a profile takes minutes.
+        work["portable"]()
+    names = [(event.name, getattr(event.cpu_parent, "name", "")) for event in trace.events()]
+    rows[0]["operator calls"] = sum(name[:6] == "aten::" != parent[:6] for name, parent in names)
     report("speed.md", "portable", "cpu", rows)
 
 
