@@ -111,7 +111,7 @@ class Operator:
     def __call__(self, inputs: Any) -> Any:
         arguments: list[Any] = []
         for value in inputs:
-            arguments += value if isinstance(value, tuple) else [value]
+            arguments += list(value) if isinstance(value, tuple) else [value]
         backend = backends.request.backend
         if self._is_watched(arguments):
             return self.forward(backend, *arguments)

@@ -61,13 +61,14 @@ def states_before(start: Tensor, log_decay: Tensor, added: Tensor, level: int = 
     rows, width = added.shape[1], example_size(added.shape[2])
     if rows <= 2 * _RUN if is_fixed(rows) else level == _LEVELS_FOR_ANY_SIZE:
         return _states_at_once(start, log_decay, added)
-    logs, terms = (_fold(x, _RUN).split(width, 2) for x in (log_decay, added))
-    decays, total = [log.exp() for log in logs], terms[0]
+    folded = _fold(log_decay, _RUN)
+    logs, decays, terms = (x.split(width, 2) for x in (folded, folded.exp(), _fold(added, _RUN)))
+    total = terms[0]
     for decay, term in zip(decays[1:], terms[1:], strict=True):
-        total = decay * total + term
+        total = _add_product(term, decay, total)
     states = [states_before(start, sum(logs[1:], logs[0]), total, level + 1)]
     for decay, term in zip(decays[:-1], terms[:-1], strict=True):
-        states.append(decay * states[-1] + term)
+        states.append(_add_product(term, decay, states[-1]))
     return torch.cat(states, 2).reshape(added.shape[0], -1, width).narrow(1, 0, rows)
 
 
@@ -134,7 +135,7 @@ def _in_segments(state: Tensor, A: Tensor, *sequences: Tensor) -> tuple[Tensor, 
     for segment in zip(*(x.split(tokens, 1) for x in sequences), strict=True):
         state, y = _Recomputed.apply(state, A, *segment)
         outputs.append(y)
-    return state, torch.cat(outputs, 1)
+    return state, outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
 def scan(inputs: ScanInputs) -> tuple[Tensor, Tensor]:

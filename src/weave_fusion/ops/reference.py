@@ -76,7 +76,8 @@ def scan(
     inputs: ScanInputs, recurrence: Recurrence = token_by_token, softplus: Callable[[Tensor], Tensor] = F.softplus
 ) -> tuple[Tensor, Tensor]:
     """The output, shaped like u, and the last state, both in float32 or wider."""
-    u, delta, A, B, C, skip, bias = (x.to(state_dtype(inputs.u)) for x in inputs.tensors)
+    wide = state_dtype(inputs.u)
+    u, delta, A, B, C, skip, bias = (x if x.dtype == wide else x.to(wide) for x in inputs.tensors)
     dt = softplus(delta + bias) if inputs.softplus else delta + bias
     sequences = (to_sequences(x, inputs.directions) for x in (dt, u, B, C))
     last, y = recurrence(A.new_zeros(u.shape[0], *A.shape), A, *sequences)

@@ -42,7 +42,10 @@ def valid_while(x: Tensor, *margins: Any) -> Tensor:
     """
     for margin in margins if is_exported() else ():
         if not is_fixed(margin):
-            count = margin + 2 + abs(margin + 1)  # 1 if it is negative, else more. OpenCV cannot clamp an integer.
+            # 1 if it is negative, else more. OpenCV cannot clamp an integer, and torch 2.11 cannot save a symbol's abs.
+            count: Any = (
+                margin + 2 + abs(margin + 1) if isinstance(margin, Tensor) else 3 + 2 * torch.sym_max(margin, -1)
+            )
             pairs = [torch.arange(size, device=x.device).narrow(0, 0, 2) for size in (count, 2)]
             x = x + torch.stack(pairs).min()
     return x
