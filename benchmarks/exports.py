@@ -23,13 +23,13 @@ from benchmarks.harness import Work, publish, report, require_agreement, save, t
 from benchmarks.hosts import yolo_model
 from benchmarks.models import VGA
 from benchmarks.neck import our_neck, pyramid
-from benchmarks.runtimes import RUNTIMES, in_openvino
+from benchmarks.runtimes import RUNTIMES, Run, in_openvino
 from weave_fusion import swap_neck, use_backend
 from weave_fusion.hosts.gated import gates_of
 from weaveface.model.network import Candidates
 
 PAGE = "exports.md"
-READ_ONNX = {
+READ_ONNX: dict[str, Callable[[Path], Run]] = {
     "onnxruntime": RUNTIMES["onnxruntime"],
     "OpenVINO": in_openvino,
     "OpenVINO, bf16": partial(in_openvino, precision="bf16"),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from weave_kernels.cpu import guards
 
@@ -24,7 +24,9 @@ torch.backends.cudnn.allow_tf32 = False
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+# Shrinking a failure in Triton's interpreter takes ten minutes.
+settings.register_profile("unshrunk", settings.get_profile("seeded"), phases=[Phase.explicit, Phase.generate])
+settings.load_profile("unshrunk")
 
 
 def pytest_configure(config):
