@@ -14,7 +14,7 @@ has one float32 tensor for each differentiable input; those of a table are flatt
     attend      out                        It has no backward pass.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ from weave_kernels.tables import table
 
 WEIGHT_SUM_EPSILON = 1e-4
 CPU_TILE = 32  # tokens
+GPU_CHUNK = 128  # tokens between the states that a node keeps
+GPU_ALIGNMENT = 128  # bytes
 WIDEST_VECTOR = 16
 POINTS = 9  # that DCNv3 samples
 GROUP_WIDTH = 16
@@ -116,11 +118,41 @@ def checkpoint_floats(tokens: int, groups: int, channels: int, states: int) -> i
     return groups * ceil_div(tokens, CPU_TILE) * round_up(channels, WIDEST_VECTOR) * round_up(states, 4)
 
 
-def kept_floats(own: Tensor, sizes: NodeSizes) -> int:
-    """The planes, with room to pad their rows to whole vectors; on a CPU, then the scan's checkpoints."""
+def with_range(storage: torch.dtype) -> torch.dtype:
+    """For the scan's output, since a long memory can overflow float16."""
+    return torch.float32 if storage is torch.float16 else storage
+
+
+def gpu_scan_inputs(sizes: NodeSizes, pixels: int, storage: torch.dtype) -> dict[str, tuple[int, torch.dtype]]:
+    per_scan = {"low": sizes.rank, "delta": sizes.scanned, "couplings": 2 * sizes.states}
+    columns = {"u": sizes.scanned} | {name: sizes.scans * count for name, count in per_scan.items()}
+    return {name: (2 * pixels * count, storage) for name, count in columns.items()}
+
+
+def gpu_kept(sizes: NodeSizes, shape: Sequence[int], storage: torch.dtype) -> dict[str, tuple[int, torch.dtype]]:
+    """The elements and dtype of what a node keeps on a GPU. In float32 it has no room for the scan's inputs."""
+    batch, channels, height, width = shape
+    pixels, boundaries = batch * height * width, batch * (ceil_div(2 * height * width, GPU_CHUNK) + 1)
+    return {
+        "activated": (2 * pixels * channels, storage),  # Before LayerNorm.
+        "spreads": (4 * pixels, torch.float32),  # Each token's mean and inverse deviation there.
+        "entered": (4 * pixels * sizes.scanned, storage),
+        "states": (boundaries * sizes.scans * sizes.scanned * sizes.states, torch.float32),
+        "y": (2 * pixels * sizes.scanned, with_range(storage)),
+        "projected": (2 * pixels * sizes.scanned, storage),
+        "slope": (pixels * channels, storage),  # GELU's.
+        "counted": (1, torch.float32),  # The tokens of the batch, in all processes.
+    } | ({} if storage is torch.float32 else gpu_scan_inputs(sizes, pixels, storage))
+
+
+def kept_floats(own: Tensor, sizes: NodeSizes, gpu_storage: torch.dtype | None = None) -> int:
+    """On a CPU the planes, with room to pad their rows to whole vectors, and then the scan's checkpoints."""
+    if gpu_storage is not None:
+        parts = gpu_kept(sizes, own.shape, gpu_storage).values()
+        return sum([count * dtype.itemsize + GPU_ALIGNMENT for count, dtype in parts]) // 4
     batch, _, height, width = own.shape
     planes = sum(rows * columns for rows, columns in plane_shapes(sizes, height * width, WIDEST_VECTOR).values())
-    checkpoints = checkpoint_floats(2 * height * width, sizes.scans, sizes.scanned, sizes.states) if own.is_cpu else 0
+    checkpoints = checkpoint_floats(2 * height * width, sizes.scans, sizes.scanned, sizes.states)
     return batch * (planes + checkpoints)
 
 
@@ -129,6 +161,17 @@ class Epsilons(NamedTuple):
     in_bn: float
     out_norm: float
     out_bn: float
+
+
+class GpuOptions(NamedTuple):
+    """Given the BatchNorms' counts of batches, the kernels update those and the running moments, in place."""
+
+    storage: torch.dtype | None = None  # Of the planes and the products. None for the CPU's kernels.
+    in_batches: Tensor | None = None
+    out_batches: Tensor | None = None
+    in_momentum: float = 0.0
+    out_momentum: float = 0.0
+    group: str = ""  # The name of SyncBatchNorm's process group.
 
 
 class NodeInputs(NamedTuple):
@@ -141,6 +184,7 @@ class NodeInputs(NamedTuple):
     measures: bool  # To normalise with the batch's own moments.
     kept: int  # 0, or `kept_floats`. Inductor's disk cache sees an operator's arguments, but not its code.
     dtype: torch.dtype  # Of the output.
+    gpu: GpuOptions = GpuOptions()
 
     @property
     def sizes(self) -> NodeSizes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import prod
 from typing import Any, TypeVar, get_type_hints
 
 Table = TypeVar("Table", bound=tuple)
@@ -24,6 +25,10 @@ def misfit(tensors: Any, sizes: Any) -> str | None:
 @lru_cache
 def _shapes(kind: Any, sizes: Any) -> list[tuple[int, ...]]:
     return [shape(sizes) for shape in _SHAPES[kind]]
+
+
+def counts_of(kind: Any, sizes: Any) -> list[int]:
+    return [prod(shape) for shape in _shapes(kind, sizes)]
 
 
 def conforming(tensors: Table, sizes: Any) -> Table:

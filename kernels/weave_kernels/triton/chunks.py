@@ -1,11 +1,11 @@
-"""The scan's kernels. One warp takes 32 channels and up to 16 states through one chunk of tokens.
+"""The scan's kernels. One warp takes 32 channels and up to 16 states through one chunk of tokens; see `lanes`.
 
 `summarise` runs each chunk from a zero state, `carry` turns those summaries into every chunk's true incoming state,
 and `replay` or `differentiate` runs the chunks again. Nothing is added atomically, so every run gives the same bits.
 
 States are `[sequences, chunks + 1, channels, states]`, the state before each chunk and after the last. Their
-gradients have the same shape and start from the far end. A state is held as a tuple of `[32, 4]` slices: on every
-supported Triton that keeps a channel within one thread, with no shuffles and no shared memory.
+gradients have the same shape and start from the far end. Loops read several tokens before they use the first, since a
+load cannot move above a store.
 """
 
 from typing import Any, NamedTuple
@@ -13,34 +13,43 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weave_kernels.triton.functions import LOG2_E, softplus
+from weave_kernels.triton.functions import LOG2_E, below, sigmoid, softplus
+from weave_kernels.triton.lanes import LANES, STATES_IN_A_LANE, over_channels, over_states, own_states, spread, summed_state
 
-LANES = tl.constexpr(32)
-_SLICE = tl.constexpr(4)
-_UNROLL = tl.constexpr(4)
+
+CARRIED_STATES = tl.constexpr(8)  # By one program.
+_UNROLL, _BACKWARD_UNROLL = tl.constexpr(4), tl.constexpr(2)
 _SEGMENTS, _CARRY_LEVELS = tl.constexpr(32), tl.constexpr(5)
 
 kernel = triton.jit(do_not_specialize=["height", "width", "steps", "chunks"])
 
 
 class Layout(NamedTuple):
-    """Compile-time facts. Each field is a `tl.constexpr`. All tensors are contiguous."""
+    """Compile-time facts. Each field is a `tl.constexpr`."""
 
     groups: Any
     channels: Any
-    states: Any
-    padded_states: Any
+    blocks: Any  # Of channels.
+    states: Any  # Of this pass.
+    team: Any
+    all_states: Any
+    pitch: Any  # Of B, C and their gradients.
     directions: Any
     softplus: Any
+    logarithmic: Any  # A is given as log(-A).
     u_groups: Any  # 1 if all directions read the same u.
+    dy_groups: Any
+    adds: Any  # To what a pass over earlier states has written.
 
 
 class _Place(NamedTuple):
+    batch: Any
     sequence: Any
     chunk: Any
     group: Any
     block: Any
-    channel: Any  # [32, 1]
+    channel: Any  # [32]
+    real: Any
     first_row: Any
     start: Any
     stop: Any
@@ -51,83 +60,179 @@ class _Place(NamedTuple):
 @triton.jit
 def _locate(height: tl.tensor, width: tl.tensor, steps: tl.tensor, chunks: tl.tensor, layout: Layout) -> _Place:
     """Programs that read the same tokens are neighbours, so that they meet in the cache."""
-    blocks: tl.constexpr = (layout.channels + LANES - 1) // LANES
     program = tl.program_id(0)
-    block, group = program % blocks, program // blocks % layout.groups
-    run = program // (blocks * layout.groups)
+    block, group = program % layout.blocks, program // layout.blocks % layout.groups
+    run = program // (layout.blocks * layout.groups)
     batch, chunk = (run // chunks).to(tl.int64), run % chunks
-    channel = block * LANES + tl.arange(0, LANES)[:, None]
+    channel = block * LANES + tl.arange(0, LANES)
     length, start = height * width, chunk * steps
-    stop = start + tl.minimum(steps, length - start)
-    return _Place(
-        batch * layout.groups + group, chunk, group, block, channel, batch * length, start, stop, height, width
-    )
+    stop, real = start + tl.minimum(steps, length - start), below(channel, layout.channels, LANES)
+    sequence = batch * layout.groups + group
+    return _Place(batch, sequence, chunk, group, block, channel, real, batch * length, start, stop, height, width)
 
 
 @triton.jit
-def _row(step: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
-    """The token that this direction reads at `step`, counted through the whole batch."""
+def _token(step: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
+    """The token of its image that this direction reads at `step`."""
     if layout.directions == 4:
         step = tl.where(at.group % 2 == 1, step % at.height * at.width + step // at.height, step)
     if layout.directions > 1:
         step = tl.where(2 * at.group >= layout.directions, at.height * at.width - 1 - step, step)
-    return at.first_row + step
+    return tl.cast(step, tl.uint32).to(tl.int64)
 
 
 @triton.jit
-def _load_states(table: tl.tensor, entry: tl.tensor, n: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
-    """States `n` of a `[entries, channels, states]` table."""
-    inside = (at.channel < layout.channels) & (n < layout.states)
-    return tl.load(table + (entry * layout.channels + at.channel) * layout.states + n, inside, 0.0).to(tl.float32)
+def _channels_of(table: tl.tensor, token: tl.tensor, groups: tl.constexpr, at: _Place, layout: Layout) -> tl.tensor:
+    first = table + ((at.first_row * groups + at.group % groups) * layout.channels + at.channel)
+    return first + token * (groups * layout.channels)
+
+
+@triton.jit
+def _load_channels(table: tl.tensor, token: tl.tensor, groups: tl.constexpr, at: _Place, layout: Layout) -> tl.tensor:
+    return tl.load(_channels_of(table, token, groups, at, layout), at.real, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _put(target: tl.tensor, value: tl.tensor, inside: tl.tensor, adds: tl.constexpr) -> None:
+    if adds:
+        value += tl.load(target, inside, 0.0)
+    tl.store(target, value, inside)
+
+
+@triton.jit
+def _load_weight(table: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
+    return tl.load(table + at.group * layout.channels + at.channel, at.real, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_coupling(table: tl.tensor, token: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
+    """Each lane's states of one token's B or C."""
+    n = own_states(layout.team)
+    first = table + ((at.first_row * layout.groups + at.group) * layout.pitch + n)
+    real = below(n, layout.states, layout.team * STATES_IN_A_LANE)
+    return tl.load(first + token * (layout.groups * layout.pitch), real, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_coupling(
+    table: tl.tensor, token: tl.tensor, value: tl.tensor, live: tl.tensor, at: _Place, layout: Layout
+) -> None:
+    """This block of channels' term of dB or dC."""
+    n, is_first = summed_state(layout.team)
+    first = table + (((at.first_row * layout.groups + at.group) * layout.blocks + at.block) * layout.pitch + n)
+    tl.store(first + token * (layout.groups * layout.blocks * layout.pitch), value, is_first & (n < layout.states) & live)
+
+
+@triton.jit
+def _slice_of(
+    table: tl.tensor, entry: tl.tensor, pitch: tl.constexpr, j: tl.constexpr, at: _Place, layout: Layout
+) -> tl.tuple:
+    """In a table of `[entries, channels, pitch]`."""
+    channel, n = (at.channel ^ j)[:, None], own_states(layout.team)
+    inside = below(channel, layout.channels, LANES) & below(n, layout.states, layout.team * STATES_IN_A_LANE)
+    return table + (entry * layout.channels + channel) * pitch + n, inside
+
+
+@triton.jit
+def _load_states(table: tl.tensor, entry: tl.tensor, pitch: tl.constexpr, at: _Place, layout: Layout) -> tl.tuple:
+    slices = ()
+    for j in tl.static_range(layout.team):
+        place, inside = _slice_of(table, entry, pitch, j, at, layout)
+        slices += (tl.load(place, inside, 0.0).to(tl.float32),)
+    return slices
 
 
 @triton.jit
 def _store_states(
-    table: tl.tensor, entry: tl.tensor, n: tl.tensor, value: tl.tensor, at: _Place, layout: Layout
+    table: tl.tensor, entry: tl.tensor, pitch: tl.constexpr, slices: tl.tuple, at: _Place, layout: Layout
 ) -> None:
-    inside = (at.channel < layout.channels) & (n < layout.states)
-    tl.store(table + (entry * layout.channels + at.channel) * layout.states + n, value, inside)
+    for j in tl.static_range(layout.team):
+        place, inside = _slice_of(table, entry, pitch, j, at, layout)
+        tl.store(place, slices[j], inside)
 
 
 @triton.jit
-def _load_channels(table: tl.tensor, entry: tl.tensor, live: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
-    return tl.load(table + entry * layout.channels + at.channel, live & (at.channel < layout.channels), 0.0).to(
-        tl.float32
-    )
+def _rate(A: tl.tensor, layout: Layout) -> tl.tensor:
+    """The decay is `exp2(dt * rate)`."""
+    return (-tl.exp(A) if layout.logarithmic else A) * LOG2_E
 
 
 @triton.jit
-def _store_channels(
-    table: tl.tensor, entry: tl.tensor, value: tl.tensor, live: tl.tensor, at: _Place, layout: Layout
-) -> None:
-    tl.store(table + entry * layout.channels + at.channel, value, live & (at.channel < layout.channels))
+def _load_rates(A: tl.tensor, at: _Place, layout: Layout) -> tl.tuple:
+    slices = _load_states(A, at.group, layout.all_states, at, layout)
+    return [_rate(each, layout) for each in slices]
+
+
+class _Token(NamedTuple):
+    index: Any
+    live: Any
+    x: Any
+    delta: Any
+    B: Any
+    C: Any
+    dout: Any
 
 
 @triton.jit
-def _load_coupling(table: tl.tensor, entry: tl.tensor, n: tl.tensor, live: tl.tensor, layout: Layout) -> tl.tensor:
-    """States `n` of one token's B or C."""
-    return tl.load(table + entry * layout.states + n, live & (n < layout.states), 0.0).to(tl.float32)
+def _read(step: tl.tensor, live: tl.tensor, tables: tl.tuple, at: _Place, layout: Layout) -> _Token:
+    """What a kernel does not use of it is never loaded."""
+    u, delta, B, C, dy = tables
+    token = _token(step, at, layout)
+    return _Token(
+        token, live, _load_channels(u, token, layout.u_groups, at, layout),
+        _load_channels(delta, token, layout.groups, at, layout), _load_coupling(B, token, at, layout),
+        _load_coupling(C, token, at, layout), _load_channels(dy, token, layout.dy_groups, at, layout),
+    )  # fmt: skip
 
 
 @triton.jit
-def _read_token(
-    step: tl.tensor, u: tl.tensor, delta: tl.tensor, bias: tl.tensor, at: _Place, layout: Layout
-) -> tl.tuple:
-    """Past the chunk's end dt is 0, which leaves the state as it is."""
-    row, live = _row(step, at, layout), step < at.stop
-    entry = row * layout.groups + at.group
-    x = _load_channels(u, row if layout.u_groups == 1 else entry, live, at, layout)
-    raw = _load_channels(delta, entry, live, at, layout) + bias
-    dt = softplus(raw) if layout.softplus else raw
-    return entry, live, x, raw, tl.where(live, dt, 0.0)
+def _read_from(first: tl.tensor, count: tl.constexpr, tables: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
+    tokens = (_read(first, first < at.stop, tables, at, layout),)
+    for i in tl.static_range(1, count):
+        tokens += (_read(tl.minimum(first + i, at.stop - 1), first + i < at.stop, tables, at, layout),)
+    return tokens
 
 
 @triton.jit
-def _slices(layout: Layout) -> tl.tuple:
-    slices = ()
-    for first in tl.static_range(0, layout.padded_states, _SLICE):
-        slices += (first + tl.arange(0, _SLICE)[None, :],)
-    return slices
+def _read_back_from(last: tl.tensor, count: tl.constexpr, tables: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
+    tokens = (_read(last, last >= at.start, tables, at, layout),)
+    for i in tl.static_range(1, count):
+        tokens += (_read(tl.maximum(last - i, at.start), last - i >= at.start, tables, at, layout),)
+    return tokens
+
+
+@triton.jit
+def _step(token: _Token, bias: tl.tensor, layout: Layout) -> tl.tensor:
+    """Beyond the chunk dt is 0, which leaves the state as it is."""
+    raw = token.delta + bias
+    return tl.where(token.live, softplus(raw) if layout.softplus else raw, 0.0)
+
+
+@triton.jit
+def _decays(dt: tl.tensor, rate: tl.tuple) -> tl.tuple:
+    exponents = _times(rate, spread(dt, len(rate)))
+    return [tl.exp2(each) for each in exponents]
+
+
+@triton.jit
+def _times(first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    products = ()
+    for j in tl.static_range(len(first)):
+        products += (first[j] * second[j],)
+    return products
+
+
+@triton.jit
+def _plus_scaled(total: tl.tuple, slices: tl.tuple, per_channel: tl.tensor) -> tl.tuple:
+    terms, sums = _times(slices, spread(per_channel, len(total))), ()
+    for j in tl.static_range(len(total)):
+        sums += (total[j] + terms[j],)
+    return sums
+
+
+@triton.jit
+def _plus_outer(total: tl.tuple, per_state: tl.tensor, per_channel: tl.tensor) -> tl.tuple:
+    return _plus_scaled(total, [per_state for _ in total], per_channel)
 
 
 @kernel
@@ -136,50 +241,44 @@ def summarise(
     states: tl.tensor, dstates: tl.tensor, elapsed: tl.tensor,
     height: tl.int32, width: tl.int32, steps: tl.int32, chunks: tl.int32, layout: Layout,
 ) -> None:  # fmt: skip
-    """Each chunk's end state and sum of dt. Given `dy`, the same decays also give the gradient of its first state."""
-    at, slices = _locate(height, width, steps, chunks, layout), _slices(layout)
-    offset = _load_channels(bias, at.group, True, at, layout)
-    rate = [_load_states(A, at.group, n, at, layout) * LOG2_E for n in slices]
+    """Each chunk's sum of dt, and from the same decays its end state, or the gradient of its first state, or both."""
+    at, tables = _locate(height, width, steps, chunks, layout), (u, delta, B, C, u if dy is None else dy)
+    offset, rate = _load_weight(bias, at, layout), _load_rates(A, at, layout)
     h = [tl.zeros_like(part) for part in rate]
     g, kept = h, [part + 1 for part in h]
     total = tl.zeros_like(offset)
-    for first in range(at.start, at.stop, _UNROLL):
-        for step in tl.static_range(_UNROLL):
-            entry, live, x, _, dt = _read_token(first + step, u, delta, offset, at, layout)
+    for first in tl.range(at.start, at.stop, _UNROLL, num_stages=1):
+        tokens = _read_from(first, _UNROLL, tables, at, layout)
+        for i in tl.static_range(_UNROLL):
+            token = _Token(*tokens[i])
+            dt = _step(token, offset, layout)
             total += dt
-            if dy is not None:
-                dout = _load_channels(dy, entry, live, at, layout)
-            next_h, next_g, next_kept = (), (), ()
-            for i in tl.static_range(len(slices)):
-                decay = tl.exp2(dt * rate[i])
-                next_h += (decay * h[i] + dt * x * _load_coupling(B, entry, slices[i], live, layout),)
-                if dy is not None:
-                    next_kept += (kept[i] * decay,)
-                    next_g += (g[i] + next_kept[i] * dout * _load_coupling(C, entry, slices[i], live, layout),)
-            h = next_h
-            if dy is not None:
-                g, kept = next_g, next_kept
-    _store_channels(elapsed, at.sequence * chunks + at.chunk, total, True, at, layout)
-    for i in tl.static_range(len(slices)):
-        _store_states(states, at.sequence * (chunks + 1) + at.chunk + 1, slices[i], h[i], at, layout)
-        if dy is not None:
-            _store_states(dstates, at.sequence * (chunks + 1) + chunks - at.chunk, slices[i], g[i], at, layout)
+            decay = _decays(dt, rate)
+            if states is not None:
+                h = _plus_outer(_times(h, decay), token.B, dt * token.x)
+            if dstates is not None:
+                kept = _times(kept, decay)
+                g = _plus_scaled(g, [part * token.C for part in kept], tl.where(token.live, token.dout, 0.0))
+    tl.store(elapsed + (at.sequence * chunks + at.chunk) * layout.channels + at.channel, total, at.real)
+    if states is not None:
+        _store_states(states, at.sequence * (chunks + 1) + at.chunk + 1, layout.states, h, at, layout)
+    if dstates is not None:
+        _store_states(dstates, at.sequence * (chunks + 1) + chunks - at.chunk, layout.states, g, at, layout)
 
 
 @triton.jit
-def _read_summary(
-    slot: tl.tensor,
-    states: tl.tensor,
-    elapsed: tl.tensor,
-    real: tl.tensor,
-    backwards: tl.tensor,
-    chunks: tl.tensor,
+def _read_summaries(
+    first: tl.tensor, stop: tl.tensor, tables: tl.tuple, real: tl.tensor, backwards: tl.tensor, chunks: tl.tensor,
     layout: Layout,
-) -> tl.tuple:
-    """Past the last chunk no time passes and nothing is added."""
-    summary, live = states + (slot + 1) * (layout.channels * layout.states), slot < chunks
-    time = tl.load(elapsed + tl.where(backwards, chunks - 1 - slot, slot) * layout.channels, live, 0.0)
-    return summary, live & real, time, tl.load(summary, live & real, 0.0)
+) -> tl.tuple:  # fmt: skip
+    """From `stop` on no time passes and nothing is added."""
+    summaries = ()
+    for i in tl.static_range(_UNROLL):
+        slot = first + i
+        place, live = tables[0] + (slot + 1) * (layout.channels * layout.states), slot < stop
+        time = tl.load(tables[1] + tl.where(backwards, chunks - 1 - slot, slot) * layout.channels, live, 0.0)
+        summaries += ((place, live & real, time, tl.load(place, live & real, 0.0)),)
+    return summaries
 
 
 @kernel
@@ -187,38 +286,47 @@ def carry(
     A: tl.tensor, states: tl.tensor, dstates: tl.tensor, elapsed: tl.tensor, last: tl.tensor, dlast: tl.tensor,
     chunks: tl.int32, layout: Layout,
 ) -> None:  # fmt: skip
-    """Scans one channel's summaries in place, in 32 segments side by side. Axis 1 of the grid takes the gradients."""
+    """Scans one channel's summaries in place, in 32 segments side by side.
+
+    Axis 1 of the grid splits the states. Given both them and their gradients, axis 2 is 1 for the gradients.
+    """
     program = tl.program_id(0).to(tl.int64)
     sequence, channel = program // layout.channels, program % layout.channels
-    segment, n = tl.arange(0, _SEGMENTS)[:, None], tl.arange(0, layout.padded_states)[None, :]
-    real, backwards = n < layout.states, tl.program_id(1) == 1
-    weights = program % (layout.groups * layout.channels) * layout.states + n
-    rate = tl.load(A + weights, real, 0.0).to(tl.float32) * LOG2_E
+    segment, n = tl.arange(0, _SEGMENTS)[:, None], tl.program_id(1) * CARRIED_STATES + tl.arange(0, CARRIED_STATES)
+    n = n[None, :]
+    real, backwards = below(n, layout.states, CARRIED_STATES), tl.program_id(2) == (0 if states is None else 1)
+    weights = program % (layout.groups * layout.channels) * layout.all_states + n
+    rate = _rate(tl.load(A + weights, real, 0.0).to(tl.float32), layout)
     initial = tl.zeros_like(rate)
-    if dstates is not None:
-        initial = tl.load(dlast + program * layout.states + n, real & backwards, 0.0)
+    if dlast is not None:
+        initial = tl.load(dlast + program * layout.all_states + n, real & backwards, 0.0).to(tl.float32)
+    table = dstates if states is None else states
+    if dstates is not None:  # noqa: SIM102
         if backwards:
-            states = dstates
-    states += (sequence * (chunks + 1) * layout.channels + channel) * layout.states + n
-    elapsed += sequence * chunks * layout.channels + channel
-    tl.store(states, initial, real)
+            table = dstates
+    table += (sequence * (chunks + 1) * layout.channels + channel) * layout.states
+    tables = (table + n, elapsed + sequence * chunks * layout.channels + channel)
+    tl.store(table + n, initial, real)
     span = tl.cdiv(chunks, _SEGMENTS)
     first = segment.to(tl.int64) * span
+    stop = tl.minimum(first + span, chunks)
     h, total = tl.where(segment == 0, initial, 0.0), tl.zeros(segment.shape, tl.float32)
-    for index in tl.range(span, loop_unroll_factor=_UNROLL):
-        _, _inside, time, added = _read_summary(first + index, states, elapsed, real, backwards, chunks, layout)
-        h, total = tl.exp2(time * rate) * h + added, total + time
+    for index in tl.range(0, span, _UNROLL, num_stages=1):
+        summaries = _read_summaries(first + index, stop, tables, real, backwards, chunks, layout)
+        for i in tl.static_range(_UNROLL):
+            h, total = tl.exp2(summaries[i][2] * rate) * h + summaries[i][3], total + summaries[i][2]
     for level in tl.static_range(_CARRY_LEVELS):
         earlier, reaches = tl.maximum(segment - (1 << level), 0), segment >= (1 << level)
         h += tl.where(reaches, tl.exp2(total * rate) * tl.gather(h, tl.broadcast_to(earlier, h.shape), 0), 0.0)
         total += tl.where(reaches, tl.gather(total, earlier, 0), 0.0)
     h = tl.where(segment == 0, initial, tl.gather(h, tl.broadcast_to(tl.maximum(segment - 1, 0), h.shape), 0))
-    for index in range(span):
-        summary, inside, time, added = _read_summary(first + index, states, elapsed, real, backwards, chunks, layout)
-        h = tl.exp2(time * rate) * h + added
-        tl.store(summary, h, inside)
+    for index in tl.range(0, span, _UNROLL, num_stages=1):
+        summaries = _read_summaries(first + index, stop, tables, real, backwards, chunks, layout)
+        for i in tl.static_range(_UNROLL):
+            h = tl.exp2(summaries[i][2] * rate) * h + summaries[i][3]
+            tl.store(summaries[i][0], h, summaries[i][1])
     if last is not None:
-        tl.store(last + program * layout.states + n + 0 * segment, h, real & (segment == _SEGMENTS - 1))
+        tl.store(last + program * layout.all_states + n + 0 * segment, h, real & (segment == _SEGMENTS - 1))
 
 
 @kernel
@@ -227,82 +335,82 @@ def replay(
     states: tl.tensor, y: tl.tensor,
     height: tl.int32, width: tl.int32, steps: tl.int32, chunks: tl.int32, layout: Layout,
 ) -> None:  # fmt: skip
-    at, slices = _locate(height, width, steps, chunks, layout), _slices(layout)
-    offset, direct = _load_channels(bias, at.group, True, at, layout), _load_channels(skip, at.group, True, at, layout)
-    rate = [_load_states(A, at.group, n, at, layout) * LOG2_E for n in slices]
-    h = [_load_states(states, at.sequence * (chunks + 1) + at.chunk, n, at, layout) for n in slices]
-    for first in range(at.start, at.stop, _UNROLL):
-        outputs = ()
-        for step in tl.static_range(_UNROLL):
-            entry, live, x, _, dt = _read_token(first + step, u, delta, offset, at, layout)
-            next_h, seen = (), tl.zeros_like(rate[0])
-            for i in tl.static_range(len(slices)):
-                next_h += (tl.exp2(dt * rate[i]) * h[i] + dt * x * _load_coupling(B, entry, slices[i], live, layout),)
-                seen += next_h[i] * _load_coupling(C, entry, slices[i], live, layout)
-            h = next_h
-            outputs += ((entry, tl.sum(seen, 1, keep_dims=True) + direct * x, live),)
-        # Stored last, since a load cannot move above a store.
-        for step in tl.static_range(_UNROLL):
-            _store_channels(y, outputs[step][0], outputs[step][1], outputs[step][2], at, layout)
+    at = _locate(height, width, steps, chunks, layout)
+    offset, direct, rate = _load_weight(bias, at, layout), _load_weight(skip, at, layout), _load_rates(A, at, layout)
+    h = _load_states(states, at.sequence * (chunks + 1) + at.chunk, layout.states, at, layout)
+    for first in tl.range(at.start, at.stop, _UNROLL, num_stages=1):
+        tokens = _read_from(first, _UNROLL, (u, delta, B, C, u), at, layout)
+        for i in tl.static_range(_UNROLL):
+            token = _Token(*tokens[i])
+            dt = _step(token, offset, layout)
+            h = _plus_outer(_times(h, _decays(dt, rate)), token.B, dt * token.x)
+            out = over_states([part * token.C for part in h])
+            if not layout.adds:
+                out += direct * token.x
+            _put(_channels_of(y, token.index, layout.groups, at, layout), out, at.real & token.live, layout.adds)
 
 
 @kernel
 def differentiate(
     u: tl.tensor, delta: tl.tensor, A: tl.tensor, B: tl.tensor, C: tl.tensor, skip: tl.tensor, bias: tl.tensor,
-    dy: tl.tensor, states: tl.tensor, dstates: tl.tensor, du: tl.tensor, ddelta: tl.tensor, dB: tl.tensor,
-    dC: tl.tensor, dskip: tl.tensor, dbias: tl.tensor,
+    dy: tl.tensor, states: tl.tensor, dstates: tl.tensor, pending: tl.tensor, du: tl.tensor, ddelta: tl.tensor,
+    dA: tl.tensor, dB: tl.tensor, dC: tl.tensor, dskip: tl.tensor, dbias: tl.tensor,
     height: tl.int32, width: tl.int32, steps: tl.int32, chunks: tl.int32, layout: Layout,
 ) -> None:  # fmt: skip
     """Every gradient from one sweep each way, with no state stored.
 
     With p the decayed state, b the token's input and g the gradient that reaches its state from later tokens, the
-    gradient of the log decay obeys e_t = e_(t+1) + C dy p - g b. Both terms shrink with the decay, as e does, so fast
-    decay cancels no digits. dB and dC get one entry per block of channels, dskip and dbias one per chunk, and the
-    chunk's share of dA replaces its incoming state.
+    gradient of the log decay obeys e_t = e_(t+1) + C dy p - g b, and ends in (g + C dy) p. Each term shrinks with the
+    decay, as e does, so fast decay cancels no digits. The first sweep leaves its part of ddelta in `pending`, which
+    may be `ddelta` itself. dB and dC get a term for each block of channels; dA, dskip and dbias one for each chunk.
     """
-    blocks: tl.constexpr = (layout.channels + LANES - 1) // LANES
-    at, n = _locate(height, width, steps, chunks, layout), tl.arange(0, layout.padded_states)[None, :]
-    offset, direct = _load_channels(bias, at.group, True, at, layout), _load_channels(skip, at.group, True, at, layout)
-    slot, own = at.sequence * (chunks + 1), at.block * layout.states + n
-    rate, h = _load_states(A, at.group, n, at, layout), _load_states(states, slot + at.chunk, n, at, layout)
-    dA, time = tl.zeros_like(rate), tl.zeros_like(offset)
-    for step in range(at.start, at.stop):
-        entry, _, x, _, dt = _read_token(step, u, delta, offset, at, layout)
-        dout = _load_channels(dy, entry, True, at, layout)
-        h *= tl.exp2(dt * LOG2_E * rate)
-        read = h * _load_coupling(C, entry, n, True, layout)
-        h += dt * x * _load_coupling(B, entry, n, True, layout)
-        time += dt
-        dA += time * dout * read
-        tl.store(dC + entry * (blocks * layout.states) + own, tl.sum(h * dout, 0, keep_dims=True), n < layout.states)
-        _store_channels(ddelta, entry, dout * tl.sum(read * rate, 1, keep_dims=True), True, at, layout)
-    g = _load_states(dstates, slot + chunks - 1 - at.chunk, n, at, layout)
-    dA += time * g * h
-    through_decay = tl.sum(g * h * rate, 1, keep_dims=True)
+    at, tables = _locate(height, width, steps, chunks, layout), (u, delta, B, C, dy)
+    offset, direct, rate = _load_weight(bias, at, layout), _load_weight(skip, at, layout), _load_rates(A, at, layout)
+    slot, rounds = at.sequence * (chunks + 1), tl.cdiv(at.stop - at.start, _BACKWARD_UNROLL)
+    h = _load_states(states, slot + at.chunk, layout.states, at, layout)
+    p, dlog, time = h, [tl.zeros_like(part) for part in h], tl.zeros_like(offset)
+    for last in tl.range(at.stop - 1 - (rounds - 1) * _BACKWARD_UNROLL, at.stop, _BACKWARD_UNROLL, num_stages=1):
+        tokens = _read_back_from(last, _BACKWARD_UNROLL, tables, at, layout)
+        for i in tl.static_range(_BACKWARD_UNROLL):
+            token = _Token(*tokens[_BACKWARD_UNROLL - 1 - i])
+            dt = _step(token, offset, layout)
+            time += dt
+            p = _times(h, _decays(dt, rate))
+            h, seen = _plus_outer(p, token.B, dt * token.x), [part * token.C for part in p]
+            dlog = _plus_scaled(dlog, seen, time * token.dout)
+            _store_coupling(dC, token.index, over_channels(h, spread(token.dout, layout.team)), token.live, at, layout)
+            own_part = token.dout * over_states(_times(seen, rate))
+            tl.store(_channels_of(pending, token.index, layout.groups, at, layout), own_part, at.real & token.live)
+    g = _load_states(dstates, slot + chunks - 1 - at.chunk, layout.states, at, layout)
+    dlog, through_decay = _plus_scaled(dlog, _times(g, p), time), over_states(_times(_times(g, p), rate))
     skip_sum, bias_sum = tl.zeros_like(offset), tl.zeros_like(offset)
     tl.debug_barrier()
-    for back in range(at.stop - at.start):
-        entry, _, x, raw, dt = _read_token(at.stop - 1 - back, u, delta, offset, at, layout)
-        dout, into = _load_channels(dy, entry, True, at, layout), _load_coupling(B, entry, n, True, layout)
-        written = g * into
-        through_decay += _load_channels(ddelta, entry, True, at, layout) - dt * x * tl.sum(
-            written * rate, 1, keep_dims=True
-        )
-        dA -= time * dt * x * written
-        g += dout * _load_coupling(C, entry, n, True, layout)
-        ddrive = tl.sum(g * into, 1, keep_dims=True)
-        ddt = through_decay + x * ddrive
-        if layout.softplus:
-            ddt *= tl.sigmoid(raw)
-        tl.store(
-            dB + entry * (blocks * layout.states) + own, tl.sum(g * (dt * x), 0, keep_dims=True), n < layout.states
-        )
-        _store_channels(du, entry, dt * ddrive + direct * dout, True, at, layout)
-        _store_channels(ddelta, entry, ddt, True, at, layout)
-        g *= tl.exp2(dt * LOG2_E * rate)
-        time -= dt
-        skip_sum += dout * x
-        bias_sum += ddt
-    _store_states(states, slot + at.chunk, n, dA, at, layout)
-    _store_channels(dskip, at.sequence * chunks + at.chunk, skip_sum, True, at, layout)
-    _store_channels(dbias, at.sequence * chunks + at.chunk, bias_sum, True, at, layout)
+    for done in tl.range(0, at.stop - at.start, _BACKWARD_UNROLL, num_stages=1):
+        tokens = _read_back_from(at.stop - 1 - done, _BACKWARD_UNROLL, tables, at, layout)
+        own_parts = [_load_channels(pending, each[0], layout.groups, at, layout) for each in tokens]
+        for i in tl.static_range(_BACKWARD_UNROLL):
+            token = _Token(*tokens[i])
+            dt, dout = _step(token, offset, layout), tl.where(token.live, token.dout, 0.0)
+            drive, written = dt * token.x, [part * token.B for part in g]
+            undone = tl.where(done + i == 0, 0.0, -drive)
+            through_decay += own_parts[i] + undone * over_states(_times(written, rate))
+            dlog = _plus_scaled(dlog, written, time * undone)
+            g = _plus_outer(g, token.C, dout)
+            ddrive = over_states([part * token.B for part in g])
+            ddt = through_decay * (1 / LOG2_E) + token.x * ddrive
+            if layout.softplus:
+                ddt *= sigmoid(token.delta + offset)
+            _store_coupling(dB, token.index, over_channels(g, spread(drive, layout.team)), token.live, at, layout)
+            dx, inside = dt * ddrive if layout.adds else dt * ddrive + direct * dout, at.real & token.live
+            _put(_channels_of(du, token.index, layout.groups, at, layout), dx, inside, layout.adds)
+            _put(_channels_of(ddelta, token.index, layout.groups, at, layout), ddt, inside, layout.adds)
+            g = _times(g, _decays(dt, rate))
+            time -= dt
+            skip_sum += dout * token.x
+            bias_sum += tl.where(token.live, ddt, 0.0)
+    entry = (at.batch * chunks + at.chunk) * layout.groups + at.group
+    if layout.logarithmic:
+        dlog = _times(dlog, [part * (1 / LOG2_E) for part in rate])
+    _store_states(dA, entry, layout.all_states, dlog, at, layout)
+    tl.store(dskip + entry * layout.channels + at.channel, skip_sum, at.real)
+    _put(dbias + entry * layout.channels + at.channel, bias_sum, at.real, layout.adds)

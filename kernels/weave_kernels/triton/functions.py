@@ -21,16 +21,34 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Half the instructions of `tl.sigmoid`, which takes care of denormals."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @triton.jit
 def silu_slope(x: tl.tensor) -> tl.tensor:
-    s = tl.sigmoid(x)
+    s = sigmoid(x)
     return s + x * s * (1.0 - s)
 
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
     return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+
+
+@triton.jit
+def gelu_slope(x: tl.tensor) -> tl.tensor:
+    return 0.5 * (1.0 + tl.erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * tl.exp2(x * x * (-0.5 * LOG2_E))
+
+
+@triton.jit
+def below(index: tl.tensor, count: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    """`index < count`, for an index within blocks that cover `count`. Where they fit exactly, no mask is left."""
+    return (index < count) | (count // block * block == count)

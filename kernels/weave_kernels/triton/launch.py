@@ -22,9 +22,8 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import JITFunction, driver
 
-from weave_kernels.interface import round_up
+from weave_kernels.interface import GPU_ALIGNMENT, round_up
 
-_ALIGNMENT = 128  # Bytes. Triton compiles anew for a pointer that is not a multiple of 16.
 _SCRATCH = -1
 _MOST_PLANS = 4096
 
@@ -53,7 +52,7 @@ class Arena:
 
     def empty(self, count: int, dtype: torch.dtype = torch.float32) -> Buffer:
         start = self.used
-        self.used += round_up(count * dtype.itemsize, _ALIGNMENT)
+        self.used += round_up(count * dtype.itemsize, GPU_ALIGNMENT)
         return Buffer(self._source, dtype, start, start + count * dtype.itemsize)
 
 

@@ -27,7 +27,8 @@ def _transpose(
 def _transpose_into(target: Tensor, source: Tensor) -> None:
     batch, groups, rows, columns = source.shape
     programs = batch * groups * triton.cdiv(rows, _BLOCK) * triton.cdiv(columns, _BLOCK)
-    _transpose[(programs,)](source, target, rows, columns, *source.stride()[:3], groups, _BLOCK)
+    with torch.cuda.device_of(source):
+        _transpose[(programs,)](source, target, rows, columns, *source.stride()[:3], groups, _BLOCK)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -42,21 +43,12 @@ def as_rows(x: Tensor) -> Tensor:
     return rows
 
 
-def writable(output: Tensor, adding: bool = False) -> Tensor:
-    """Where a kernel can write what `deliver` then puts in `output`, or adds to it."""
-    return (
-        output
-        if output.is_contiguous() and not adding
-        else torch.empty_like(output, memory_format=torch.contiguous_format)
-    )
+def writable(output: Tensor) -> Tensor:
+    """Where a kernel can write what `deliver` then puts in `output`."""
+    return output if output.is_contiguous() else output.new_empty(output.shape)
 
 
-def deliver(output: Tensor, written: Tensor, adding: bool = False) -> None:
-    if adding:
-        output += written
-    elif written is output:
-        return
-    elif output.ndim == 5 and output.permute(0, 3, 4, 1, 2).is_contiguous():
+def deliver(output: Tensor, written: Tensor) -> None:
+    """An output that is not contiguous has its tokens last."""
+    if written is not output:
         _transpose_into(output, written.flatten(3).flatten(1, 2).unsqueeze(1))
-    else:
-        output.copy_(written)

@@ -1,115 +1,141 @@
-"""The scan on the GPU: launches the kernels of `chunks`, on 16 states at a time."""
+"""The scan on the GPU: plans the kernels of `chunks`, on 16 states at a time."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from weave_kernels.interface import ScanInputs
-from weave_kernels.triton.chunks import LANES, Layout, carry, differentiate, replay, summarise
+from weave_kernels.interface import ScanInputs, ceil_div
+from weave_kernels.triton.chunks import CARRIED_STATES, Layout, carry, differentiate, replay, summarise
+from weave_kernels.triton.lanes import LANES, STATES_IN_A_LANE
+from weave_kernels.triton.launch import Buffer, Plan, planned
 from weave_kernels.triton.layout import as_rows, deliver, writable
+from weave_kernels.triton.sums import Sum, add_all, new_sum
 
 _STATES_AT_ONCE = 16
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 128
-_WARPS_TO_FILL_A_GPU = 4096
+_WARPS_TO_FILL_A_GPU = 8192
+_OPTIONS: dict[str, Any] = {"num_warps": 1}
 
 
-@cache
-def _layout(groups: int, channels: int, states: int, *rest: int) -> Layout:
-    return Layout(*map(tl.constexpr, (groups, channels, states, max(4, triton.next_power_of_2(states)), *rest)))
+class ScanSizes(NamedTuple):
+    batch: int
+    height: int
+    width: int
+    groups: int
+    channels: int
+    states: int
+    directions: int
+    softplus: bool
+    u_groups: int
+    dy_groups: int
+    pitch: int  # Of B, C and their gradients.
+    logarithmic: bool = False  # A is given as log(-A).
 
 
-class _Pass:
-    """One run of the kernels over up to 16 states."""
+class Scan:
+    """Adds a scan's launches to a plan. `inputs` are u, delta, A, B, C, skip and bias; a chunk has `steps` tokens."""
 
-    def __init__(self, inputs: ScanInputs) -> None:
-        self.inputs = inputs
-        batch, height, width, groups, channels = inputs.delta.shape
-        states = inputs.A.shape[2]
-        self.blocks = -(-channels // LANES.value)
-        rows = batch * groups * self.blocks
-        steps = min(max(height * width * rows // _WARPS_TO_FILL_A_GPU // 4 * 4, _SHORTEST_CHUNK), _LONGEST_CHUNK)
-        self.chunks = -(-height * width // steps)
-        self.grid = (rows * self.chunks,)
-        self.layout = _layout(groups, channels, states, inputs.directions, inputs.softplus, inputs.u.shape[3])
-        self.sizes = (height, width, steps, self.chunks, self.layout)
-        self.states = inputs.u.new_empty((batch, groups, self.chunks + 1, channels, states), dtype=torch.float32)
-        self.elapsed = self.states.new_empty((batch, groups, self.chunks, channels))
+    def __init__(self, plan: Plan, sizes: ScanSizes, inputs: Sequence[Buffer], steps: int | None = None) -> None:
+        self.plan, self.sizes, self.inputs = plan, sizes, inputs
+        self.blocks, length = ceil_div(sizes.channels, LANES.value), sizes.height * sizes.width
+        warps, self._lines = sizes.batch * sizes.groups * self.blocks, sizes.batch * sizes.groups * sizes.channels
+        steps = steps or min(max(length * warps // _WARPS_TO_FILL_A_GPU // 4 * 4, _SHORTEST_CHUNK), _LONGEST_CHUNK)
+        self._chunks = ceil_div(length, steps)
+        self._grid, self._counts = (warps * self._chunks,), (sizes.height, sizes.width, steps, self._chunks)
+        self._elapsed, self._per_state = plan.empty(self._lines * self._chunks), self._lines * (self._chunks + 1)
 
-    def _find_states(
-        self, last: Tensor | None, dy: Tensor | None, dlast: Tensor | None, dstates: Tensor | None
-    ) -> None:
-        u, delta, A, B, C, _, bias = self.inputs.tensors
-        summarise[self.grid](u, delta, A, B, C, bias, dy, self.states, dstates, self.elapsed, *self.sizes, num_warps=1)
-        grid = (self.elapsed.numel() // self.chunks, 1 if dy is None else 2)
-        carry[grid](A, self.states, dstates, self.elapsed, last, dlast, self.chunks, self.layout, num_warps=1)
+    def _new_states(self) -> Buffer:
+        return self.plan.empty(self._per_state * min(self.sizes.states, _STATES_AT_ONCE))
 
-    def forward(self, y: Tensor, last: Tensor) -> None:
-        self._find_states(last, None, None, None)
-        replay[self.grid](*self.inputs.tensors, self.states, y, *self.sizes, num_warps=1)
+    def _passes(self) -> Iterator[tuple[int, tuple[Buffer, ...], Layout]]:
+        """The output is a sum over the states, so each further pass adds to it."""
+        sizes, (u, delta, A, B, C, skip, bias) = self.sizes, self.inputs
+        for first in range(0, sizes.states, _STATES_AT_ONCE):
+            states = min(sizes.states - first, _STATES_AT_ONCE)
+            team = triton.next_power_of_2(ceil_div(states, STATES_IN_A_LANE.value))
+            facts = sizes._asdict() | {"all_states": sizes.states, "states": states, "team": team}
+            facts |= {"blocks": self.blocks, "adds": first > 0}
+            layout = Layout(*[tl.constexpr(facts[name]) for name in Layout._fields])
+            yield first, (u, delta, A.part(first), B.part(first), C.part(first), skip, bias), layout
 
-    def backward(self, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
-        du, ddelta, dA, dB, dC, dskip, dbias = gradients
-        dstates, skip_terms, bias_terms = map(torch.empty_like, (self.states, self.elapsed, self.elapsed))
-        self._find_states(None, dy, dlast, dstates)
-        per_block = [x if self.blocks == 1 else x.new_empty((*x.shape[:4], self.blocks, x.shape[4])) for x in (dB, dC)]
-        differentiate[self.grid](
-            *self.inputs.tensors,
-            dy,
-            self.states,
-            dstates,
-            du,
-            ddelta,
-            *per_block,
-            skip_terms,
-            bias_terms,
-            *self.sizes,
-            num_warps=1,
-        )
-        if self.blocks > 1:
-            for total, terms in zip((dB, dC), per_block, strict=True):
-                torch.sum(terms, 4, out=total)
-        for total, terms in ((dA, self.states[:, :, :-1]), (dskip, skip_terms), (dbias, bias_terms)):
-            torch.sum(terms, (0, 2), out=total)
+    def _find_states(self, inputs: Sequence[Buffer], layout: Layout, **given: Buffer | None) -> None:
+        u, delta, A, B, C, _, bias = inputs
+        dy, states, dstates, last, dlast = map(given.get, ("dy", "states", "dstates", "last", "dlast"))
+        tables = (states, dstates, self._elapsed)
+        self.plan.launch(summarise, self._grid, u, delta, A, B, C, bias, dy, *tables, *self._counts, layout, **_OPTIONS)
+        grid = (self._lines, ceil_div(layout.states.value, CARRIED_STATES.value), 2 if states and dstates else 1)
+        self.plan.launch(carry, grid, A, *tables, last, dlast, self._chunks, layout, **_OPTIONS)
+
+    def forward(self, y: Buffer, last: Buffer | None = None, kept: Buffer | None = None) -> None:
+        """`kept` takes the states between the chunks, which saves `backward` from finding them again."""
+        states = kept or self._new_states()
+        for first, inputs, layout in self._passes():
+            own = states.part(first * self._per_state) if kept else states
+            self._find_states(inputs, layout, states=own, last=last and last.part(first))
+            self.plan.launch(replay, self._grid, *inputs, own, y, *self._counts, layout, **_OPTIONS)
+
+    def backward(
+        self, dy: Buffer, gradients: Sequence[Buffer], dlast: Buffer | None = None, kept: Buffer | None = None
+    ) -> list[Sum]:
+        """dB and dC get a row for each block of channels, and ddelta is float32. The sums are still to be added."""
+        plan, sizes, (du, ddelta, dA, dB, dC, dskip, dbias) = self.plan, self.sizes, gradients
+        rows, columns = sizes.batch * self._chunks, sizes.groups * sizes.channels
+        sums = [new_sum(plan, rows, columns * n, x) for n, x in ((sizes.states, dA), (1, dskip), (1, dbias))]
+        states, dstates = kept or self._new_states(), self._new_states()
+        later_pending = plan.empty(self._lines * sizes.height * sizes.width if sizes.states > _STATES_AT_ONCE else 0)
+        for first, inputs, layout in self._passes():
+            own = states.part(first * self._per_state) if kept else states
+            self._find_states(
+                inputs, layout, dy=dy, states=None if kept else own, dstates=dstates, dlast=dlast and dlast.part(first)
+            )
+            plan.launch(
+                differentiate, self._grid, *inputs, dy, own, dstates, later_pending if first else ddelta, du, ddelta,
+                sums[0].terms.part(first), dB.part(first), dC.part(first), sums[1].terms, sums[2].terms,
+                *self._counts, layout, **_OPTIONS,
+            )  # fmt: skip
+        return sums
 
 
-def _passes(inputs: ScanInputs) -> Iterator[tuple[_Pass, slice]]:
-    """The output is a sum over the states, so each further pass adds to it, with no skip term."""
-    u = as_rows(inputs.u[:, :, :, :1] if inputs.u.stride(3) == 0 else inputs.u)
-    delta, skip, bias = as_rows(inputs.delta), inputs.skip.contiguous(), inputs.bias.contiguous()
-    for first in range(0, inputs.A.shape[2], _STATES_AT_ONCE):
-        states = slice(first, first + _STATES_AT_ONCE)
-        A, B, C = (_part(x, states) for x in (inputs.A, inputs.B, inputs.C))
-        tensors = (u, delta, A.contiguous(), as_rows(B), as_rows(C), torch.zeros_like(skip) if first else skip, bias)
-        yield _Pass(inputs.with_tensors(tensors)), states
+@planned
+def _forward(plan: Plan, buffers: Sequence[Buffer], sizes: ScanSizes) -> None:
+    Scan(plan, sizes, buffers[:7]).forward(*buffers[7:])
 
 
-def _part(x: Tensor, states: slice) -> Tensor:
-    return x if x.shape[-1] <= _STATES_AT_ONCE else x[..., states]
+@planned
+def _backward(plan: Plan, buffers: Sequence[Buffer], sizes: ScanSizes) -> None:
+    scan, (dy, dlast, du, ddelta, dA, dB, dC, dskip, dbias) = Scan(plan, sizes, buffers[:7]), buffers[7:]
+    count = sizes.batch * sizes.height * sizes.width * sizes.groups * scan.blocks * sizes.states
+    per_block = [x if scan.blocks == 1 else plan.empty(count) for x in (dB, dC)]
+    add_all(plan, scan.backward(dy, (du, ddelta, dA, *per_block, dskip, dbias), dlast))
+    for terms, total in zip(per_block, (dB, dC), strict=True):
+        if terms is not total:
+            plan.call(_add_blocks, terms, total, scan.blocks, sizes.states)
+
+
+def _add_blocks(terms: Tensor, total: Tensor, blocks: int, states: int) -> None:
+    torch.sum(terms.view(-1, blocks, states), 1, out=total.view(-1, states))
+
+
+def _as_the_kernels_read(inputs: ScanInputs) -> tuple[tuple[Tensor, ...], ScanSizes]:
+    u, delta, A, B, C, skip, bias, softplus, directions = inputs
+    u, states = as_rows(u.narrow(3, 0, 1) if u.stride(3) == 0 else u), A.shape[2]
+    batch, height, width, groups, channels = delta.shape
+    sizes = ScanSizes(batch, height, width, groups, channels, states, directions, softplus, u.shape[3], groups, states)
+    return (u, as_rows(delta), A.contiguous(), as_rows(B), as_rows(C), skip.contiguous(), bias.contiguous()), sizes
 
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
-    with torch.cuda.device_of(y):
-        for run, states in _passes(inputs):
-            adding, last_part = states.start > 0, _part(last, states)
-            y_written, last_written = writable(y, adding), writable(last_part)
-            run.forward(y_written, last_written)
-            deliver(y, y_written, adding)
-            deliver(last_part, last_written)
+    (tensors, sizes), written = _as_the_kernels_read(inputs), writable(y)
+    _forward((*tensors, written, last), sizes)
+    deliver(y, written)
 
 
 def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
-    du, ddelta, dA, dB, dC, dskip, dbias = gradients
-    with torch.cuda.device_of(dy):
-        dy = as_rows(dy)
-        for run, states in _passes(inputs):
-            adding = states.start > 0
-            per_state = [(_part(x, states), False) for x in (dA, dB, dC)]
-            outputs = [(du, adding), (ddelta, adding), *per_state, (dskip, False), (dbias, adding)]
-            written = [writable(*output) for output in outputs]
-            run.backward(dy, _part(dlast, states).contiguous(), written)
-            for (output, adds), value in zip(outputs, written, strict=True):
-                deliver(output, value, adds)
+    (tensors, sizes), written = _as_the_kernels_read(inputs), [writable(x) for x in gradients]
+    _backward((*tensors, as_rows(dy), dlast.contiguous(), *written), sizes)
+    for gradient, value in zip(gradients, written, strict=True):
+        deliver(gradient, value)

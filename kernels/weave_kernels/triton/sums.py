@@ -26,7 +26,7 @@ def new_sum(plan: Plan, rows: int, columns: int, target: Buffer) -> Sum:
 
 
 def describe_sums(sums: Sequence[Sum]) -> tuple[int, tuple[Any, ...]]:
-    """The number of programs, and the arguments of `add_up`."""
+    """The number of programs, and the argument of `add_up`."""
     counts = [ceil_div(x.columns, (_FEW_COLUMNS if x.columns <= _LONG.value else _MANY_COLUMNS).value) for x in sums]
     # Triton specialises the integers in a tuple, on being 1 and on being a multiple of 16. These are neither.
     odd_rows = tuple(2 * x.rows + 1 for x in sums)
@@ -36,7 +36,7 @@ def describe_sums(sums: Sequence[Sum]) -> tuple[int, tuple[Any, ...]]:
 
 def add_all(plan: Plan, sums: Sequence[Sum]) -> None:
     programs, arguments = describe_sums(sums)
-    plan.launch(total, (programs,), *arguments)
+    plan.launch(total, (programs,), arguments)
 
 
 @triton.jit
@@ -52,7 +52,8 @@ def _add_columns(
 
 
 @triton.jit
-def add_up(program: tl.tensor, terms: tl.tuple, targets: tl.tuple, odd_rows: tl.tuple, columns: tl.tuple) -> None:
+def add_up(program: tl.tensor, sums: tl.tuple) -> None:
+    terms, targets, odd_rows, columns = sums[0], sums[1], sums[2], sums[3]
     source, target, rows, count, block = terms[0], targets[0], odd_rows[0], program * 0 + columns[0], program
     for i in tl.static_range(1, len(terms)):
         program -= tl.cdiv(columns[i - 1], _FEW_COLUMNS if columns[i - 1] <= _LONG else _MANY_COLUMNS)
@@ -65,5 +66,5 @@ def add_up(program: tl.tensor, terms: tl.tuple, targets: tl.tuple, odd_rows: tl.
 
 
 @triton.jit
-def total(terms: tl.tuple, targets: tl.tuple, odd_rows: tl.tuple, columns: tl.tuple) -> None:
-    add_up(tl.program_id(0), terms, targets, odd_rows, columns)
+def total(sums: tl.tuple) -> None:
+    add_up(tl.program_id(0), sums)

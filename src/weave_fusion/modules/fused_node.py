@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from weave_fusion.modules.fused import Plain, Wiring, output_dtype, plain_conv
 from weave_fusion.modules.layout import ChannelNorm
 from weave_fusion.modules.ss2d import SS2D, PartialSS2D
-from weave_fusion.ops.node import Epsilons, Moments, NodeInputs, NodeSizes, NodeWeights, kept_floats, misfit, node
+from weave_fusion.ops import backends
+from weave_fusion.ops.checks import is_autocasting
+from weave_fusion.ops.node import Epsilons, GpuOptions, Moments, NodeInputs, NodeSizes, NodeWeights, kept_floats, misfit, node
+from weave_fusion.ops.operators import is_observed
 
-_WIDEST_ON_A_GPU = 256  # A program holds whole rows in registers.
+_MOST_PIXELS_ON_A_GPU = 2**29  # Tokens are counted in 32 bits.
+_ON_THE_CPU = GpuOptions()
 _BATCH_NORM = Plain(nn.BatchNorm2d, track_running_stats=True)
 _WIRING = Wiring(
     {
@@ -62,8 +66,8 @@ def run_fused(
     wmf: Any, backend: str, own: Tensor, neighbour: Tensor, input_weights: Tensor | None = None, pools: bool = False
 ) -> Tensor | str:
     """The channels-last output, or why only the layers will do. With `input_weights`, a whole node's output."""
-    if backend == "triton" and (own.shape[1] > _WIDEST_ON_A_GPU or torch.version.hip):
-        return f"the GPU's kernels take up to {_WIDEST_ON_A_GPU} channels, on NVIDIA's cards"
+    if backend == "triton" and (max(own.numel(), neighbour.numel()) > _MOST_PIXELS_ON_A_GPU * own.shape[1] or torch.version.hip):
+        return f"the GPU's kernels take up to {_MOST_PIXELS_ON_A_GPU:,} pixels, on NVIDIA's cards"
     if isinstance(found := _WIRING.read(wmf), str):
         return found
     found["input_weights"] = own.new_empty(0) if input_weights is None else input_weights
@@ -84,14 +88,25 @@ def run_fused(
         neighbour = neighbour.clone(memory_format=torch.channels_last)
         if not weights.input_weights.requires_grad:
             own = own.clone(memory_format=torch.channels_last)
-    kept = kept_floats(own, sizes) if has_gradient or measures else 0
     epsilons, dtype = Epsilons(*[norm.eps for norm in norms]), output_dtype(own, weights.mix)
-    out, moments, _ = node(NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype))
-    if measures:
+    gpu = _gpu_options(own, dtype, in_bn, out_bn, running) if backend == "triton" else _ON_THE_CPU
+    kept = kept_floats(own, sizes, gpu.storage) if has_gradient or measures else 0
+    out, moments, _ = node(NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype, gpu))
+    if measures and (gpu.in_batches is None or backends.backend_for(own) != backend):  # Or the kernels have tracked.
         batch, tokens = Moments.viewing(moments), _count_tokens(own)
         _track(in_bn, batch.in_mean, batch.in_variance, tokens)
         _track(out_bn, batch.out_mean, batch.out_variance, tokens)
     return out
+
+
+def _gpu_options(own: Tensor, dtype: torch.dtype, in_bn: Any, out_bn: Any, running: Moments) -> GpuOptions:
+    storage = dtype if is_autocasting(own) else torch.float32
+    if not in_bn.training or is_observed() or not all(map(Tensor.is_contiguous, running)):
+        return GpuOptions(storage)
+    batches = [norm._buffers.get("num_batches_tracked") for norm in (in_bn, out_bn)]
+    if any(type(x) is not Tensor or x.device != own.device or x.numel() != 1 for x in batches):
+        return GpuOptions(storage)
+    return GpuOptions(storage, batches[0], batches[1], float(in_bn.momentum), float(out_bn.momentum))
 
 
 def _count_tokens(own: Tensor) -> int:

@@ -9,6 +9,7 @@ from weave_kernels.cpu.memory import recycled, release_memory
 from weave_kernels.interface import (
     WEIGHT_SUM_EPSILON,
     Epsilons,
+    GpuOptions,
     Moments,
     NodeInputs,
     NodeSizes,
@@ -20,6 +21,7 @@ from weave_kernels.tables import conforming, misfit
 __all__ = [
     "WEIGHT_SUM_EPSILON",
     "Epsilons",
+    "GpuOptions",
     "Moments",
     "NodeInputs",
     "NodeSizes",
@@ -35,8 +37,8 @@ def _check(inputs: NodeInputs) -> NodeInputs:
     own, neighbour, sizes = inputs.own, inputs.neighbour, inputs.sizes
     if own.shape[:2] != neighbour.shape[:2] or not (sizes.weighted or own.shape == neighbour.shape):
         raise ValueError(f"maps of shapes {list(own.shape)} and {list(neighbour.shape)} do not fit together")
-    if (inputs.kept or inputs.measures) and inputs.kept != kept_floats(own, sizes):
-        raise ValueError(f"the node keeps {kept_floats(own, sizes)} floats, not {inputs.kept}")
+    if (inputs.kept or inputs.measures) and inputs.kept != (kept := kept_floats(own, sizes, inputs.gpu.storage)):
+        raise ValueError(f"the node keeps {kept} floats, not {inputs.kept}")
     return inputs._replace(
         own=own.contiguous(memory_format=torch.channels_last),
         neighbour=neighbour.contiguous(memory_format=torch.channels_last),
@@ -63,6 +65,6 @@ node = Operator(
     _check,
     _allocate,
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, _: _channels_last(x, torch.float32),
+    allocate_gradient=lambda x, inputs: _channels_last(x, x.dtype if inputs.gpu.storage else torch.float32),
     saved=2,
 )

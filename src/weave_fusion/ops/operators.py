@@ -18,7 +18,10 @@ from weave_fusion.ops.tracing import is_transformed
 Definition = Callable[[Any], Sequence[Tensor]]
 
 PATIENCE = 2.0  # Seconds. A first call that takes longer is compiling.
-_SCHEMA_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES = {
+    Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", float: "float", str: "str",
+    torch.dtype: "ScalarType", torch.dtype | None: "ScalarType?",
+}  # fmt: skip
 _PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
 # Not `torch.library.custom_op`: its first call imports Dynamo, which takes seconds.
 _library = torch.library.Library("weave_fusion", "FRAGMENT")
@@ -26,6 +29,11 @@ _library = torch.library.Library("weave_fusion", "FRAGMENT")
 
 def like(x: Tensor, _: Any = None) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.float32)
+
+
+def is_observed() -> bool:
+    """By a compiler or a dispatch mode, which take our operators for functions that change no argument."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _widened(x: Any) -> Any:
@@ -87,7 +95,7 @@ class Operator:
             span = slice(len(parameters), len(parameters) + len(members))
             self._fields[field] = (None if kind in _SCHEMA_TYPES else kind, span)
             parameters += [f"{_SCHEMA_TYPES[each]} {member}" for member, each in members.items()]
-        self._tensors = [index for index, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
+        self._tensors = [index for index, parameter in enumerate(parameters) if parameter.startswith("Tensor ")]
         self._tracked = [i for field in differentiable for i in range(len(parameters))[self._fields[field][1]]]
 
         self.forward = self._define(name, parameters, outputs + saved, self._forward, self._fake_forward)
@@ -121,7 +129,7 @@ class Operator:
 
     def _is_watched(self, arguments: Sequence[Any]) -> bool:
         """Whether anything needs to see the operator. Going through the dispatcher takes as long as a small kernel."""
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or arguments[0].is_meta:
+        if is_observed() or arguments[0].is_meta:
             return True
         return not _PLAIN_TENSORS.issuperset([type(arguments[index]) for index in self._tensors])
 

@@ -1,148 +1,151 @@
-"""A fused WMF node on the GPU. Inference is six launches: `entry`, `projection`, the scan's three, and `finish`.
-
-The backward pass recomputes the scan's inputs. It leaves its matrix products to PyTorch, since a weight's gradient
-sums over all tokens, and at 256 channels does not fit in one program.
-"""
+"""A fused WMF node on the GPU: `entry`, `projection`, the scan and `finish`, planned once for each size."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from weave_kernels.interface import WEIGHT_SUM_EPSILON, NodeInputs, NodeWeights
+from weave_kernels.interface import NodeInputs, NodeWeights, ceil_div, with_range
+from weave_kernels.tables import counts_of
+from weave_kernels.triton.launch import Buffer, Plan, planned
 from weave_kernels.triton.node import entry, finish, projection, resize
-from weave_kernels.triton.node.call import Call
-from weave_kernels.triton.scan import scan_backward, scan_forward
+from weave_kernels.triton.node.call import ROWS, Call, Facts, facts_of
+from weave_kernels.triton.sums import Sum, add_all, describe_sums, new_sum
+from weave_kernels.triton.tiles import BLOCK
 
-
-def _measure(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance of each column, by BatchNorm's own kernel: `var_mean` is far slower."""
-    return torch.batch_norm_update_stats(x, None, None, 0.0)
+_PROGRAMS = 1024  # Of a kernel that sums a matrix's gradient. Each has a term of its own.
+_MOST_TERMS = 2**25  # Floats, of one such gradient.
+_OF_THE_SCAN = ("A_log", "skip", "dt_bias")
 
 
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
-    call, weights = Call(inputs, moments, kept), inputs.weights
-    entered, passed = call.planes["entered"], call.planes["passed"]
-
-    def launch_finish(scans: Tensor | None, out: Tensor | None) -> None:
-        finish.finish[(call.pixel_tiles,)](
-            scans, entered, passed, *call.gate_weights, weights.out_proj, call.out_bn, weights.mix, weights.mix_bias,
-            out, *map(call.planes.get, ("y", "projected", "mixed")), *call.sizes, call.shape,
-        )  # fmt: skip
-
-    with torch.cuda.device_of(out):
-        entry.enter[call.pixel_tiles, 2](*call.entry_inputs, weights.in_proj, entered, passed, *call.entry_sizes)
-        if inputs.measures:
-            torch.stack(_measure(entered), out=moments[:, : 2 * call.scanned])
-        y = call.empty(*call.woven, call.scans, call.scanned)
-        scan_forward(call.scan_inputs(), y, call.empty(len(y), *weights.A_log.shape))
-        if inputs.measures:
-            launch_finish(y, None)
-            torch.stack(_measure(call.planes["projected"]), out=moments[:, 2 * call.scanned :])
-        launch_finish(None if inputs.measures else y, out)
+    gpu, tensors = inputs.gpu, (*inputs.weights, *inputs.running, inputs.own, inputs.neighbour, moments, kept, out)
+    if gpu.in_batches is None:
+        _forward(tensors, facts_of(inputs), ())
+    else:
+        _forward((*tensors, gpu.in_batches, gpu.out_batches), facts_of(inputs), (gpu.in_momentum, gpu.out_momentum))
 
 
 def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tensor, gradients: Sequence[Tensor]) -> None:
-    call, d, (down, dneighbour, dweights) = Call(inputs, moments, kept), dict[str, Tensor](), gradients
-    with torch.cuda.device_of(dout), torch.autocast(dout.device.type, enabled=False):
-        dentered = torch.empty_like(call.planes["entered"])
-        dy, dpassed = _finish_back(call, dout, dentered, d)
-        _projection_back(call, dy, dentered, d)
-        del dy
-        _entry_back(call, dentered, dpassed, down, dneighbour, d)
-        torch.cat([d[name].flatten() for name in NodeWeights._fields], out=dweights)
+    dout = dout.contiguous(memory_format=torch.channels_last)
+    tensors = (*inputs.weights, *inputs.running, inputs.own, inputs.neighbour, moments, kept, dout, *gradients)
+    _backward(tensors, facts_of(inputs))
 
 
-def _batch_norm_back(
-    call: Call, dout: Tensor, x: Tensor, norm: tuple[Tensor, ...], epsilon: float
-) -> tuple[Tensor, ...]:
-    gain, _, mean, variance = (part.float() for part in norm)
-    return torch.ops.aten.native_batch_norm_backward(
-        dout,
-        x,
-        gain,
-        mean,
-        variance,
-        mean,
-        (variance + epsilon).rsqrt(),
-        call.inputs.measures,
-        epsilon,
-        [True] * 3,
-    )
+@planned
+def _forward(plan: Plan, buffers: Sequence[Buffer], facts: Facts, momenta: Sequence[float]) -> None:
+    call, sizes = Call(plan, buffers, facts), facts.sizes
+    w, (out, *batches), tiles = call.weights, call.others, 2 * call.pixel_tiles
+    activated, spreads, entered, projected = call.get("activated", "spreads", "entered", "projected")
+
+    tallies = call.in_statistics.new_tallies(tiles) if facts.measures else None
+    call.launch(
+        entry.enter, (tiles,), *call.maps, w, activated, spreads, entered, tallies, *call.counts, *call.source,
+        call.resize,
+    )  # fmt: skip
+    if tallies:
+        call.in_statistics.measure(tallies, tiles, facts.processes)
+    call.project()
+    scans = plan.empty(2 * call.pixels * sizes.scans * sizes.scanned, with_range(facts.storage))
+    call.scan.forward(scans, kept=call.planes["states"])
+
+    tallies = call.out_statistics.new_tallies(call.token_tiles) if facts.measures else None
+    call.launch(
+        finish.gate, (call.token_tiles,), scans, entered, w, call.in_bn, call.planes["y"], projected, tallies,
+        call.pixels,
+    )  # fmt: skip
+    if tallies:
+        call.out_statistics.measure(tallies, call.token_tiles, facts.processes)
+    running = [(*call.running[2 * i : 2 * i + 2], batches[i], momentum) for i, momentum in enumerate(momenta)]
+    call.launch(
+        finish.mix, (call.pixel_tiles * ceil_div(sizes.channels, 2 * BLOCK.value),), activated, spreads, projected, w,
+        call.in_bn, call.out_bn, out, call.planes["slope"], (*running, call.planes["counted"]) if running else (),
+        call.pixels,
+    )  # fmt: skip
 
 
-def _finish_back(call: Call, dout: Tensor, dentered: Tensor, d: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    entered, passed, y, projected, mixed = map(
-        call.planes.__getitem__, ("entered", "passed", "y", "projected", "mixed")
-    )
-    weights, epsilon, channels = call.inputs.weights, call.inputs.epsilons.out_bn, mixed.shape[1]
-    dmixed = torch.ops.aten.gelu_backward(dout.permute(0, 2, 3, 1).flatten(0, 2).float().contiguous(), mixed)
-    gain, shift, mean, variance = (part.float() for part in call.out_bn)
-    halves = (torch.batch_norm(projected, gain, shift, mean, variance, False, 0.0, epsilon, False), passed)
-    d["mix"] = torch.cat(
-        [(dmixed.T @ x.view(call.pixels, 2 * x.shape[1])).view(channels, 2, x.shape[1]) for x in halves], 2
-    )
-    d["mix_bias"] = dmixed.sum(0)
-    mixes = weights.mix.float().view(channels, 2, channels).split([x.shape[1] for x in halves], 2)
-    drescaled, dpassed = ((dmixed @ part.flatten(1)).view(call.tokens, part.shape[2]) for part in mixes)
-    dprojected, d["out_bn_gain"], d["out_bn_shift"] = _batch_norm_back(call, drescaled, projected, call.out_bn, epsilon)
-    dgated, gated = dprojected @ weights.out_proj.float().flatten(1), drescaled
-    dy, terms = call.empty(*call.woven, call.scans, call.scanned), call.empty(call.token_tiles, 2, call.scanned)
-    finish.gate_back[(call.token_tiles,)](
-        y, entered, *call.gate_weights, dgated, gated, dy, dentered, terms, *call.woven, call.shape
-    )
-    d["out_proj"], (d["out_norm_gain"], d["out_norm_shift"]) = dprojected.T @ gated, terms.sum(0)
-    return dy, dpassed
+class _Gradients:
+    """Of the weights. `terms` is what the kernels fill, and each stage ends by adding up those that it has filled."""
+
+    def __init__(self, plan: Plan, sizes: Any, joined: Buffer) -> None:
+        self._plan, self._counts = plan, dict(zip(NodeWeights._fields, counts_of(NodeWeights, sizes), strict=True))
+        self.totals, first = dict[str, Buffer](), 0
+        for name, count in self._counts.items():
+            self.totals[name], first = joined.part(first, count), first + count
+        self._sums: dict[str, Sum] = {}
+
+    def of_vectors(self, tiles: int, *names: str) -> None:
+        self._sums |= {name: new_sum(self._plan, tiles, self._counts[name], self.totals[name]) for name in names}
+
+    def of_matrices(self, tiles: int, splits: int, *names: str) -> int:
+        """Gives the number of programs that share the tiles, if `splits` of them share each tile's columns."""
+        programs = max(1, min(tiles, _PROGRAMS // splits, _MOST_TERMS // max(self._counts[name] for name in names)))
+        programs = ceil_div(tiles, ceil_div(tiles, programs))
+        self.of_vectors(programs, *names)
+        return programs
+
+    @property
+    def terms(self) -> NodeWeights:
+        return NodeWeights._make(self._sums[x].terms if x in self._sums else None for x in self._counts)
+
+    def filled(self) -> list[Sum]:
+        sums, self._sums = [each for each in self._sums.values() if each.columns], {}
+        return sums
 
 
-def _projection_back(call: Call, dy: Tensor, dentered: Tensor, d: dict[str, Tensor]) -> None:
-    inputs, weights = call.scan_inputs(), call.inputs.weights
-    gradients = [call.empty(*x.shape) for x in inputs.tensors]
-    scan_backward(inputs, dy, call.empty(len(dy), *inputs.A.shape).zero_(), gradients)
-    du_per_scan, ddelta, dA, dB, dC, d["skip"], d["dt_bias"] = gradients
-    d["A_log"], u = dA * inputs.A, inputs.u[:, :, :, 0].flatten(0, 2)
-    del inputs
-    token_proj, dt_proj, ddelta = (
-        weights.token_proj.float(),
-        weights.dt_proj.float(),
-        ddelta.flatten(0, 2).transpose(0, 1),
-    )
-    # The low-rank steps are u times a weight, so their part in dt_proj's gradient needs no copy of them.
-    d["dt_proj"] = (ddelta.transpose(0, 1).flatten(1).T @ u).unflatten(0, (call.scans, -1)) @ token_proj[
-        :, : dt_proj.shape[2]
-    ].mT
-    dper_token = torch.cat(((ddelta @ dt_proj).transpose(0, 1), dB.flatten(0, 2), dC.flatten(0, 2)), 2).flatten(1)
-    d["token_proj"], du = dper_token.T @ u, dper_token @ token_proj.flatten(0, 1)
-    grid, dconv, terms = (call.token_tiles,), u, call.empty(call.token_tiles, 10, call.scanned)
-    projection.activation_back[grid](
-        call.planes["entered"], *call.conv_inputs, du, du_per_scan, dconv, terms, *call.woven, call.shape
-    )
-    projection.convolve_back[grid](dconv, weights.conv, dentered, *call.woven, call.shape)
-    d["conv"], d["conv_bias"] = terms.sum(0).T.split([9, 1], 1)
+@planned
+def _backward(plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
+    call, sizes = Call(plan, buffers, facts), facts.sizes
+    w, (dout, down, dneighbour, dweights), tokens = call.weights, call.others, 2 * call.pixels
+    d, blocks = _Gradients(plan, sizes, dweights), ceil_div(sizes.scanned, BLOCK.value)
+    activated, spreads, entered, projected = call.get("activated", "spreads", "entered", "projected")
 
+    def plane(columns: int, dtype: torch.dtype = facts.storage) -> Buffer:
+        return plan.empty(tokens * columns, dtype)
 
-def _entry_back(
-    call: Call, dentered: Tensor, dpassed: Tensor, down: Tensor, dneighbour: Tensor, d: dict[str, Tensor]
-) -> None:
-    inputs, weights = call.inputs, call.inputs.weights
-    dentered, d["in_bn_gain"], d["in_bn_shift"] = _batch_norm_back(
-        call, dentered, call.planes["entered"], call.in_bn, inputs.epsilons.in_bn
-    )
-    dscanned, scanned = dentered @ weights.in_proj.float().flatten(1), call.empty(call.tokens, call.scanned)
-    is_node = weights.input_weights.numel() > 0
-    dresized = torch.empty_like(down) if is_node else dneighbour
-    winners = torch.empty_like(down, dtype=torch.int8) if inputs.pools else None
-    terms = call.empty(call.pixel_tiles, 2, 3, down.shape[1])
-    entry.enter_back[call.pixel_tiles, 2](
-        *call.entry_inputs, dscanned, dpassed, scanned, down, dresized, winners, terms, *call.entry_sizes
-    )
-    sums = terms.sum(0)
-    d["in_proj"], (d["norm_gain"], d["norm_shift"], _) = dentered.T @ scanned, sums.sum(0)
-    d["input_weights"] = call.empty(0)
-    if is_node:
-        grid = (call.tiles(dneighbour[:, 0].numel()),)
-        resize.resize_back[grid](dresized, winners, dneighbour, *call.sizes, *dneighbour.shape[2:], call.shape)
-        positive, direct = weights.input_weights.float().relu(), sums[:, 2].sum(1)
-        total = positive.sum() + WEIGHT_SUM_EPSILON
-        slope = (direct - direct.flip(0)) * positive.flip(0) + direct * WEIGHT_SUM_EPSILON
-        d["input_weights"] = (positive > 0) * slope / total**2
+    dnormed, splits = plane(sizes.channels), blocks + ceil_div(sizes.channels - sizes.scanned, BLOCK.value)
+    d.of_vectors(call.pixel_tiles, "mix_bias")
+    d.of_vectors(2 * call.pixel_tiles, "out_bn_gain", "out_bn_shift")
+    call.launch(
+        finish.mix_back, (d.of_matrices(call.pixel_tiles, 2 * splits, "mix"), splits, 2), activated, spreads, projected,
+        w, call.out_bn, call.planes["slope"], dout, dnormed, d.terms, call.pixels,
+    )  # fmt: skip
+    if call.keeps_scan_inputs:
+        add_all(plan, d.filled())
+    else:
+        call.project(d.filled())
+
+    sums = call.out_statistics.sums(d.totals["out_bn_gain"], d.totals["out_bn_shift"]) if facts.measures else ()
+    dy, dgate, dconv = plane(sizes.scanned, with_range(facts.storage)), plane(sizes.scanned), plane(sizes.scanned)
+    d.of_vectors(call.token_tiles, "out_norm_gain", "out_norm_shift", "in_bn_gain", "in_bn_shift", "conv", "conv_bias")
+    call.launch(
+        finish.gate_back, (d.of_matrices(call.token_tiles, 1, "out_proj"),), call.planes["y"], entered, projected, w,
+        call.in_bn, call.out_bn, sums, dnormed, dy, dgate, d.terms, call.pixels,
+    )  # fmt: skip
+    du, ddelta = plane(sizes.scans * sizes.scanned), plane(sizes.scans * sizes.scanned, torch.float32)
+    dB, (dA, dskip, dbias) = plane(sizes.scans * blocks * 2 * sizes.states), map(d.totals.get, _OF_THE_SCAN)
+    gradients: Any = (du, ddelta, dA, dB, dB.part(sizes.states), dskip, dbias)
+    scan_sums = call.scan.backward(dy, gradients, kept=call.planes["states"])
+    call.launch(
+        projection.project_back, (d.of_matrices(call.token_tiles, blocks, "token_proj", "dt_proj"), blocks), entered, w,
+        call.in_bn, *call.get("u", "low"), du, ddelta, dB, dconv, d.terms, *call.counts,
+    )  # fmt: skip
+    add_all(plan, [*scan_sums, *d.filled()])
+
+    sums = call.in_statistics.sums(d.totals["in_bn_gain"], d.totals["in_bn_shift"]) if facts.measures else ()
+    dresized = plan.empty(call.pixels * sizes.channels, facts.storage) if sizes.weighted else dneighbour
+    winners = plan.empty(call.pixels * sizes.channels, torch.int8) if call.resize == "pool" else None
+    d.of_vectors(2 * call.pixel_tiles, "input_weights", "norm_gain", "norm_shift")
+    call.launch(
+        entry.enter_back, (d.of_matrices(2 * call.pixel_tiles, 1, "in_proj"),), *call.maps, w, call.in_bn, sums,
+        activated, spreads, entered, dconv, dgate, dnormed, down, dresized, winners, d.terms, *call.counts,
+        *call.source, call.resize,
+    )  # fmt: skip
+    if not sizes.weighted:
+        return add_all(plan, d.filled())
+    (programs, described), pixels = describe_sums(d.filled()), call.batch * call.source[0] * call.source[1]
+    call.launch(
+        resize.resize_back, (programs + ceil_div(pixels, ROWS) * ceil_div(sizes.channels, BLOCK.value),), dresized,
+        winners, dneighbour, described, programs, pixels, *call.counts[1:], *call.source,
+    )  # fmt: skip

@@ -1,69 +1,111 @@
-"""What the forward and the backward pass of a node have in common."""
+"""What the plans of a node's forward and backward pass have in common."""
 
-from functools import cache
-from math import prod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from weave_kernels.interface import WIDEST_VECTOR, Epsilons, NodeInputs, NodeSizes, ScanInputs, plane_shapes
+from weave_kernels.interface import (
+    GPU_CHUNK,
+    Epsilons,
+    Moments,
+    NodeInputs,
+    NodeSizes,
+    NodeWeights,
+    ceil_div,
+    gpu_kept,
+    gpu_scan_inputs,
+)
+from weave_kernels.triton.launch import Arena, Buffer, Plan
 from weave_kernels.triton.node.projection import project
-from weave_kernels.triton.node.tiles import Shape
+from weave_kernels.triton.node.shape import Shape
+from weave_kernels.triton.scan import Scan, ScanSizes
+from weave_kernels.triton.statistics import Statistics, count_processes
+from weave_kernels.triton.sums import Sum, describe_sums
+from weave_kernels.triton.tiles import precision_of
+
+ROWS, WARPS = 32, 4
+_MOST_REGISTERS = 128  # A quarter of a multiprocessor's threads can then be resident.
 
 
-@cache
-def _shape(sizes: NodeSizes, tf32: bool, epsilons: Epsilons) -> Shape:
-    channels, scans, scanned, states, rank, _ = sizes
-    wide, narrow = (max(16, triton.next_power_of_2(count)) for count in (channels, scanned))
-    counts = (32 if wide <= 64 else 16, channels, wide, scanned, narrow, scans, states, rank)
-    return Shape(*map(tl.constexpr, (*counts, "tf32" if tf32 else "tf32x3", *epsilons)))
+class Facts(NamedTuple):
+    sizes: NodeSizes
+    own: Sequence[int]
+    neighbour: Sequence[int]
+    pools: bool
+    measures: bool
+    keeps: bool
+    epsilons: Epsilons
+    storage: torch.dtype
+    precision: str
+    group: str
+    processes: int
+
+
+def facts_of(inputs: NodeInputs) -> Facts:
+    own, storage, group = inputs.own, inputs.gpu.storage, inputs.gpu.group
+    if storage is None:
+        raise ValueError("the node's inputs were made for the CPU's kernels")
+    return Facts(
+        inputs.sizes, own.shape, inputs.neighbour.shape, inputs.pools, inputs.measures, inputs.kept > 0,
+        inputs.epsilons, storage, precision_of(storage, own.device), group, count_processes(group),
+    )  # fmt: skip
 
 
 class Call:
-    def __init__(self, inputs: NodeInputs, measured: Tensor, kept: Tensor) -> None:
-        self.inputs, weights, sizes, moments = inputs, inputs.weights, inputs.sizes, inputs.moments_in_use(measured)
-        batch, _, height, width = inputs.own.shape
-        self.scans, self.scanned, self.states = sizes.scans, sizes.scanned, sizes.states
-        # The products stand for convolutions, so they follow PyTorch's precision for those.
-        tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-        self.shape = _shape(sizes, tf32, inputs.epsilons)
-        self.pixels, self.tokens = batch * height * width, 2 * batch * height * width
-        self.pixel_tiles, self.token_tiles = self.tiles(self.pixels), self.tiles(self.tokens)
-        self.sizes, self.woven = (batch, height, width), (batch, height, 2 * width)
-        self.in_bn = (weights.in_bn_gain, weights.in_bn_shift, moments.in_mean, moments.in_variance)
-        self.out_bn = (weights.out_bn_gain, weights.out_bn_shift, moments.out_mean, moments.out_variance)
-        input_weights = weights.input_weights if sizes.weighted else None
-        self.entry_inputs = (inputs.own, inputs.neighbour, input_weights, weights.norm_gain, weights.norm_shift)
-        self.entry_sizes = (*self.sizes, *inputs.neighbour.shape[2:], inputs.pools, self.shape)
-        self.conv_inputs = (self.in_bn, weights.conv, weights.conv_bias)
-        self.gate_weights = (self.in_bn, weights.out_norm_gain, weights.out_norm_shift)
-        self.kept = kept
-        shapes = plane_shapes(sizes, self.pixels)
-        if kept.numel():  # Each plane starts where a padded one would, so that its alignment is the same at every size.
-            self.planes, start = {}, 0
-            for name, padded in plane_shapes(sizes, self.pixels, WIDEST_VECTOR).items():
-                self.planes[name] = kept[start : start + prod(shapes[name])].view(shapes[name])
-                start += prod(padded)
-        else:
-            self.planes = {name: self.empty(*shapes[name]) for name in ("entered", "passed")}
+    """Takes the buffers of the weights, the running moments, both maps, the measured moments and what is kept."""
 
-    def tiles(self, rows: int) -> int:
-        return -(-rows // self.shape.rows.value)
+    def __init__(self, plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
+        self.plan, self.facts, given = plan, facts, iter(buffers)
+        sizes, (self.batch, _, height, width), S = facts.sizes, facts.own, facts.sizes.scanned
+        self.weights = w = NodeWeights._make(next(given) for _ in NodeWeights._fields)  # type: ignore[misc]
+        self.running = Moments._make(next(given) for _ in Moments._fields)  # type: ignore[misc]
+        own, neighbour, measured, kept, *self.others = given
+        self.maps, self.pixels = (own, neighbour), self.batch * height * width
+        self.pixel_tiles, self.token_tiles = ceil_div(self.pixels, ROWS), ceil_div(2 * self.pixels, ROWS)
+        self.counts, self.source = (self.pixels, height, width), facts.neighbour[2:]
+        self.resize = "same" if not sizes.weighted else "pool" if facts.pools else "bilinear"
+        padded_rank = max(16, triton.next_power_of_2(sizes.rank))
+        self.shape = Shape(*map(tl.constexpr, (
+            ROWS, facts.precision, sizes.channels, S, sizes.scans, sizes.states, sizes.rank, padded_rank, *facts.epsilons
+        )))  # fmt: skip
 
-    def empty(self, *shape: int) -> Tensor:
-        return self.kept.new_empty(shape)
+        arena, planes = Arena(kept) if facts.keeps else plan, gpu_kept(sizes, facts.own, facts.storage)
+        only_kept = () if facts.keeps else ("y", "slope", "states")
+        self.planes: dict[str, Any] = {
+            name: None if name in only_kept else arena.empty(*plane) for name, plane in planes.items()
+        }
+        self.keeps_scan_inputs = "u" in planes
+        if not self.keeps_scan_inputs:
+            self.planes |= {k: plan.empty(*v) for k, v in gpu_scan_inputs(sizes, self.pixels, facts.storage).items()}
 
-    def scan_inputs(self) -> ScanInputs:
-        weights, scans = self.inputs.weights, self.scans
-        u, delta, B, C = (
-            self.empty(*self.woven, *size)
-            for size in ((1, self.scanned), (scans, self.scanned), *[(scans, self.states)] * 2)
-        )
-        A = self.empty(*weights.A_log.shape)
-        project[(self.token_tiles,)](
-            self.planes["entered"], *self.conv_inputs, weights.token_proj, weights.dt_proj, weights.A_log,
-            u, delta, A, B, C, *self.woven, self.shape,
+        spans = ((0, 2 * S), (3 * S, 2 * S), (2 * S, S), (5 * S, S))
+        moments = [measured.part(*span) for span in spans] if facts.measures else self.running
+        self.in_bn: Any = (w.in_bn_gain, w.in_bn_shift, *moments[:2])
+        self.out_bn: Any = (w.out_bn_gain, w.out_bn_shift, *moments[2:])
+        counted, epsilons = self.planes["counted"], facts.epsilons
+        self.in_statistics = Statistics(plan, self.in_bn, counted, 2 * S, epsilons.in_bn, facts.group)
+        self.out_statistics = Statistics(plan, self.out_bn, counted, S, epsilons.out_bn, facts.group)
+
+        scan_sizes = ScanSizes(
+            self.batch, height, 2 * width, sizes.scans, S, sizes.states, sizes.scans, softplus=True, u_groups=1,
+            dy_groups=1, pitch=2 * sizes.states, logarithmic=True,
         )  # fmt: skip
-        return ScanInputs(u.expand_as(delta), delta, A, B, C, weights.skip, weights.dt_bias, True, scans)
+        u, delta, B = self.get("u", "delta", "couplings")
+        inputs: Any = (u, delta, w.A_log, B, B.part(sizes.states), w.skip, w.dt_bias)
+        self.scan = Scan(plan, scan_sizes, inputs, GPU_CHUNK if facts.keeps else None)
+
+    def get(self, *names: str) -> list[Any]:
+        return [self.planes[name] for name in names]
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+        self.plan.launch(kernel, grid, *arguments, self.shape, num_warps=WARPS, num_stages=1, maxnreg=_MOST_REGISTERS)
+
+    def project(self, sums: Sequence[Sum] = ()) -> None:
+        programs, described = describe_sums(sums) if sums else (0, ())
+        self.launch(
+            project, (programs + self.token_tiles,), self.planes["entered"], self.weights, self.in_bn,
+            *self.get("u", "low", "delta", "couplings"), described, programs, *self.counts,
+        )  # fmt: skip
