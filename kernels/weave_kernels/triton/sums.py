@@ -28,10 +28,8 @@ def new_sum(plan: Plan, rows: int, columns: int, target: Buffer) -> Sum:
 def describe_sums(sums: Sequence[Sum]) -> tuple[int, tuple[Any, ...]]:
     """The number of programs, and the argument of `add_up`."""
     counts = [ceil_div(x.columns, (_FEW_COLUMNS if x.columns <= _LONG.value else _MANY_COLUMNS).value) for x in sums]
-    # Triton specialises the integers in a tuple, on being 1 and on being a multiple of 16. These are neither.
-    odd_rows = tuple(2 * x.rows + 1 for x in sums)
-    described = tuple(x.terms for x in sums), tuple(x.target for x in sums), odd_rows
-    return sum(counts), (*described, tuple(tl.constexpr(x.columns) for x in sums))
+    # Triton specialises the integers in a tuple, on being 1 and on being a multiple of 16. `2 * rows + 1` is neither.
+    return sum(counts), tuple(y for x in sums for y in (x.terms, x.target, 2 * x.rows + 1, tl.constexpr(x.columns)))
 
 
 def add_all(plan: Plan, sums: Sequence[Sum]) -> None:
@@ -53,12 +51,11 @@ def _add_columns(
 
 @triton.jit
 def add_up(program: tl.tensor, sums: tl.tuple) -> None:
-    terms, targets, odd_rows, columns = sums[0], sums[1], sums[2], sums[3]
-    source, target, rows, count, block = terms[0], targets[0], odd_rows[0], program * 0 + columns[0], program
-    for i in tl.static_range(1, len(terms)):
-        program -= tl.cdiv(columns[i - 1], _FEW_COLUMNS if columns[i - 1] <= _LONG else _MANY_COLUMNS)
+    source, target, rows, count, block = sums[0], sums[1], sums[2], program * 0 + sums[3], program
+    for i in tl.static_range(4, len(sums), 4):
+        program -= tl.cdiv(sums[i - 1], _FEW_COLUMNS if sums[i - 1] <= _LONG else _MANY_COLUMNS)
         if program >= 0:
-            source, target, rows, count, block = terms[i], targets[i], odd_rows[i], program * 0 + columns[i], program
+            source, target, rows, count, block = sums[i], sums[i + 1], sums[i + 2], program * 0 + sums[i + 3], program
     if count <= _LONG:
         _add_columns(source, target, rows // 2, count, block, _FEW_COLUMNS)
     else:

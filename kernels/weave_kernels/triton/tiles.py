@@ -161,7 +161,7 @@ def times_back(
 
 @triton.jit
 def own_term(terms: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """Of a matrix's gradient. A program takes many tiles, one in every `num_programs(0)`, and has one term for all."""
+    """Of a matrix's gradient. A program takes many tiles, one in every `programs`, and has one term for all."""
     return terms + tl.program_id(0).to(tl.int64) * count
 
 

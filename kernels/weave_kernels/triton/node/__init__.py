@@ -60,7 +60,7 @@ def _forward(plan: Plan, buffers: Sequence[Buffer], facts: Facts, momenta: Seque
     running = [(*call.running[2 * i : 2 * i + 2], batches[i], momentum) for i, momentum in enumerate(momenta)]
     call.launch(
         finish.mix, (call.pixel_tiles * ceil_div(sizes.channels, 2 * BLOCK.value),), activated, spreads, projected, w,
-        call.in_bn, call.out_bn, out, call.planes["slope"], (*running, call.planes["counted"]) if running else (),
+        call.in_bn, call.out_bn, out, call.planes["slope"], *(running or [(), ()]), call.planes["counted"],
         call.pixels,
     )  # fmt: skip
 
@@ -107,9 +107,10 @@ def _backward(plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
     dnormed, splits = plane(sizes.channels), blocks + ceil_div(sizes.channels - sizes.scanned, BLOCK.value)
     d.of_vectors(call.pixel_tiles, "mix_bias")
     d.of_vectors(2 * call.pixel_tiles, "out_bn_gain", "out_bn_shift")
+    programs = d.of_matrices(call.pixel_tiles, 2 * splits, "mix")
     call.launch(
-        finish.mix_back, (d.of_matrices(call.pixel_tiles, 2 * splits, "mix"), splits, 2), activated, spreads, projected,
-        w, call.out_bn, call.planes["slope"], dout, dnormed, d.terms, call.pixels,
+        finish.mix_back, (programs, splits, 2), activated, spreads, projected,
+        w, call.out_bn, call.planes["slope"], dout, dnormed, d.terms, programs, call.pixels,
     )  # fmt: skip
     if call.keeps_scan_inputs:
         add_all(plan, d.filled())
@@ -119,17 +120,19 @@ def _backward(plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
     sums = call.out_statistics.sums(d.totals["out_bn_gain"], d.totals["out_bn_shift"]) if facts.measures else ()
     dy, dgate, dconv = plane(sizes.scanned, with_range(facts.storage)), plane(sizes.scanned), plane(sizes.scanned)
     d.of_vectors(call.token_tiles, "out_norm_gain", "out_norm_shift", "in_bn_gain", "in_bn_shift", "conv", "conv_bias")
+    programs = d.of_matrices(call.token_tiles, 1, "out_proj")
     call.launch(
-        finish.gate_back, (d.of_matrices(call.token_tiles, 1, "out_proj"),), call.planes["y"], entered, projected, w,
-        call.in_bn, call.out_bn, sums, dnormed, dy, dgate, d.terms, call.pixels,
+        finish.gate_back, (programs,), call.planes["y"], entered, projected, w,
+        call.in_bn, call.out_bn, sums, dnormed, dy, dgate, d.terms, programs, call.pixels,
     )  # fmt: skip
     du, ddelta = plane(sizes.scans * sizes.scanned), plane(sizes.scans * sizes.scanned, torch.float32)
     dB, (dA, dskip, dbias) = plane(sizes.scans * blocks * 2 * sizes.states), map(d.totals.get, _OF_THE_SCAN)
     gradients: Any = (du, ddelta, dA, dB, dB.part(sizes.states), dskip, dbias)
     scan_sums = call.scan.backward(dy, gradients, kept=call.planes["states"])
+    programs = d.of_matrices(call.token_tiles, blocks, "token_proj", "dt_proj")
     call.launch(
-        projection.project_back, (d.of_matrices(call.token_tiles, blocks, "token_proj", "dt_proj"), blocks), entered, w,
-        call.in_bn, *call.get("u", "low"), du, ddelta, dB, dconv, d.terms, *call.counts,
+        projection.project_back, (programs, blocks), entered, w,
+        call.in_bn, *call.get("u", "low"), du, ddelta, dB, dconv, d.terms, programs, *call.counts,
     )  # fmt: skip
     add_all(plan, [*scan_sums, *d.filled()])
 
@@ -137,9 +140,10 @@ def _backward(plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
     dresized = plan.empty(call.pixels * sizes.channels, facts.storage) if sizes.weighted else dneighbour
     winners = plan.empty(call.pixels * sizes.channels, torch.int8) if call.resize == "pool" else None
     d.of_vectors(2 * call.pixel_tiles, "input_weights", "norm_gain", "norm_shift")
+    programs = d.of_matrices(2 * call.pixel_tiles, 1, "in_proj")
     call.launch(
-        entry.enter_back, (d.of_matrices(2 * call.pixel_tiles, 1, "in_proj"),), *call.maps, w, call.in_bn, sums,
-        activated, spreads, entered, dconv, dgate, dnormed, down, dresized, winners, d.terms, *call.counts,
+        entry.enter_back, (programs,), *call.maps, w, call.in_bn, sums,
+        activated, spreads, entered, dconv, dgate, dnormed, down, dresized, winners, d.terms, programs, *call.counts,
         *call.source, call.resize,
     )  # fmt: skip
     if not sizes.weighted:

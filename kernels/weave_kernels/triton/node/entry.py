@@ -116,13 +116,14 @@ def _dentered(given: tl.tuple, column: tl.tensor, shape: Shape) -> tl.tensor:
 def enter_back(
     own: tl.tensor, neighbour: tl.tensor, w: NodeWeights, in_bn: tl.tuple, sums: tl.tuple, activated: tl.tensor,
     spreads: tl.tensor, entered: tl.tensor, dconv: tl.tensor, dgate: tl.tensor, dnormed: tl.tensor, down: tl.tensor,
-    dresized: tl.tensor, winners: tl.tensor, terms: NodeWeights, pixels: tl.int32, height: tl.int32, width: tl.int32,
-    source_height: tl.int32, source_width: tl.int32, resize: tl.constexpr, shape: Shape,
+    dresized: tl.tensor, winners: tl.tensor, terms: NodeWeights, programs: tl.int32, pixels: tl.int32,
+    height: tl.int32, width: tl.int32, source_height: tl.int32, source_width: tl.int32, resize: tl.constexpr,
+    shape: Shape,
 ) -> None:  # fmt: skip
     """`dnormed` comes with the passed columns' gradient, and gets that of the scanned ones."""
     tiles, maps = tl.cdiv(pixels, shape.rows), (own, neighbour, (height, width, source_height, source_width))
     square: tl.constexpr = shape.scanned * shape.scanned
-    for index in tl.range(tl.program_id(0), 2 * tiles, tl.num_programs(0), disable_licm=True):
+    for index in tl.range(tl.program_id(0), 2 * tiles, programs, disable_licm=True):
         half = (index >= tiles) * 1
         pixel, live = tile_rows(index - half * tiles, pixels, shape)
         token = 2 * pixel + half

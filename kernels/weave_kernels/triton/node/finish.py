@@ -100,9 +100,10 @@ def _passed(given: tl.tuple, column: tl.tensor, shape: Shape) -> tl.tensor:
 @kernel
 def mix(
     activated: tl.tensor, spreads: tl.tensor, projected: tl.tensor, w: NodeWeights, in_bn: tl.tuple, out_bn: tl.tuple,
-    out: tl.tensor, slope: tl.tensor, running: tl.tuple, pixels: tl.int32, shape: Shape,
+    out: tl.tensor, slope: tl.tensor, in_running: tl.tuple, out_running: tl.tuple, counted: tl.tensor,
+    pixels: tl.int32, shape: Shape,
 ) -> None:  # fmt: skip
-    """`slope` keeps GELU's. Also tracks the `running` statistics: as the last launch, only if all others have run."""
+    """`slope` keeps GELU's. Also tracks the running statistics: as the last launch, only if all others have run."""
     C: tl.constexpr = shape.channels
     S: tl.constexpr = shape.scanned
     blocks = tl.cdiv(C, 2 * BLOCK)
@@ -119,10 +120,10 @@ def mix(
     write(out, pixel, live, output, C, C, gelu(mixed))
     if slope is not None:
         write(slope, pixel, live, output, C, C, gelu_slope(mixed))
-    if len(running) > 0:  # noqa: SIM102
+    if len(in_running) > 0:  # noqa: SIM102
         if tl.program_id(0) == 0:
-            track(running[0], in_bn, running[2], 2 * S)
-            track(running[1], out_bn, running[2], S)
+            track(in_running, in_bn, counted, 2 * S)
+            track(out_running, out_bn, counted, S)
 
 
 @triton.jit
@@ -135,14 +136,14 @@ def _dmixed(given: tl.tuple, column: tl.tensor, shape: Shape) -> tl.tensor:
 @kernel
 def mix_back(
     activated: tl.tensor, spreads: tl.tensor, projected: tl.tensor, w: NodeWeights, out_bn: tl.tuple, slope: tl.tensor,
-    dout: tl.tensor, dnormed: tl.tensor, terms: NodeWeights, pixels: tl.int32, shape: Shape,
+    dout: tl.tensor, dnormed: tl.tensor, terms: NodeWeights, programs: tl.int32, pixels: tl.int32, shape: Shape,
 ) -> None:  # fmt: skip
     """`dnormed` gets the gradient of the mix's input. Axis 1 of the grid is a block of that, and axis 2 the half."""
     C: tl.constexpr = shape.channels
     S: tl.constexpr = shape.scanned
     half, beyond = tl.program_id(2), tl.program_id(1) - tl.cdiv(S, BLOCK)
     weight, term = w.mix + half * C, own_term(terms.mix, 2 * C * C) + half * C
-    for tile in tl.range(tl.program_id(0), tl.cdiv(pixels, shape.rows), tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(pixels, shape.rows), programs, disable_licm=True):
         pixel, live = tile_rows(tile, pixels, shape)
         token, given, again = 2 * pixel + half, (dout, slope, pixel, live), tile != tl.program_id(0)
         if beyond < 0:
@@ -164,7 +165,7 @@ def mix_back(
                 (term + S, again, True), shape,
             )  # fmt: skip
             write(dnormed + S, token, live, column, C - S, C, d)
-        share = (tl.num_programs(1) - 1 - tl.program_id(1)) * 2 + half
+        share = (tl.cdiv(C - S, BLOCK) - 1 - beyond) * 2 + half
         if share * BLOCK < C:
             output = block_from(share * BLOCK)
             write_sum(terms.mix_bias, tile, output, C, C, _dmixed(given, output, shape))
@@ -182,12 +183,12 @@ def _dprojected(given: tl.tuple, column: tl.tensor, shape: Shape) -> tl.tensor:
 @kernel
 def gate_back(
     y: tl.tensor, entered: tl.tensor, projected: tl.tensor, w: NodeWeights, in_bn: tl.tuple, out_bn: tl.tuple,
-    sums: tl.tuple, dnormed: tl.tensor, dy: tl.tensor, dgate: tl.tensor, terms: NodeWeights, pixels: tl.int32,
-    shape: Shape,
+    sums: tl.tuple, dnormed: tl.tensor, dy: tl.tensor, dgate: tl.tensor, terms: NodeWeights, programs: tl.int32,
+    pixels: tl.int32, shape: Shape,
 ) -> None:  # fmt: skip
     """Rows are tokens. `dgate` is the gradient after BatchNorm. `dy` first holds that of LayerNorm's output."""
     S: tl.constexpr = shape.scanned
-    for tile in tl.range(tl.program_id(0), tl.cdiv(2 * pixels, shape.rows), tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(2 * pixels, shape.rows), programs, disable_licm=True):
         token, live = tile_rows(tile, 2 * pixels, shape)
         d_plane, y_plane = (dy, token, live, S, S), (y, token, live, S, S)
         mean, inverse = row_moments(stored, y_plane, S, shape.out_norm_epsilon, shape)

@@ -139,7 +139,7 @@ def _dcouplings(given: tl.tuple, column: tl.tensor, shape: Shape) -> tl.tensor:
 def project_back(
     entered: tl.tensor, w: NodeWeights, in_bn: tl.tuple, u: tl.tensor, low: tl.tensor, du: tl.tensor,
     ddelta: tl.tensor, dcouplings: tl.tensor, dconv: tl.tensor, terms: NodeWeights,
-    pixels: tl.int32, height: tl.int32, width: tl.int32, shape: Shape,
+    programs: tl.int32, pixels: tl.int32, height: tl.int32, width: tl.int32, shape: Shape,
 ) -> None:  # fmt: skip
     """As far as the conv's output, and its BatchNorm's weights. Axis 1 of the grid is the block of columns."""
     S: tl.constexpr = shape.scanned
@@ -147,7 +147,7 @@ def project_back(
     column, ranks = block_from(tl.program_id(1) * BLOCK), block_from(0, shape.padded_rank)
     token_terms = own_term(terms.token_proj, shape.scans * (shape.rank + pairs) * S)
     dt_terms = own_term(terms.dt_proj, shape.scans * S * shape.rank)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(2 * pixels, shape.rows), tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(2 * pixels, shape.rows), programs, disable_licm=True):
         token, live = tile_rows(tile, 2 * pixels, shape)
         x, d, again = read(u, token, live, column, S, S), zeros(column, shape), tile != tl.program_id(0)
         for scan in tl.range(shape.scans, disable_licm=True):
