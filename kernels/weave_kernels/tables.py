@@ -5,6 +5,8 @@ from functools import lru_cache
 from math import prod
 from typing import Any, TypeVar, get_type_hints
 
+import torch
+
 Table = TypeVar("Table", bound=tuple)
 _SHAPES: dict[type, list[Callable[[Any], tuple[int, ...]]]] = {}
 
@@ -16,6 +18,8 @@ def table(kind: type[Table]) -> type[Table]:
 
 def misfit(tensors: Any, sizes: Any) -> str | None:
     """Names the first tensor whose shape is not the table's."""
+    if not torch.compiler.is_compiling() and [x.shape for x in tensors] == _shapes(tensors.__class__, sizes):
+        return None
     for name, x, shape in zip(tensors._fields, tensors, _SHAPES[type(tensors)], strict=True):
         if x.shape != shape(sizes):
             return f"{name} must have shape {list(shape(sizes))}, not {list(x.shape)}"

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from weave_fusion.modules.fused import Plain, Wiring, output_dtype, plain_conv
@@ -15,7 +16,19 @@ from weave_fusion.ops.operators import is_observed
 
 _MOST_PIXELS_ON_A_GPU = 2**29  # Tokens are counted in 32 bits.
 _ON_THE_CPU = GpuOptions()
-_BATCH_NORM = Plain(nn.BatchNorm2d, track_running_stats=True)
+_SYNC_BATCH_NORM = Plain(nn.SyncBatchNorm, track_running_stats=True)
+
+
+class _EitherBatchNorm(Plain):
+    def why_not(self, layer: Any) -> str | None:
+        return _SYNC_BATCH_NORM.why_not(layer) if type(layer) is nn.SyncBatchNorm else Plain.why_not(self, layer)
+
+
+class _NeedsItsKernels(RuntimeError):
+    """The operator's definition sees only this process's batch."""
+
+
+_BATCH_NORM = _EitherBatchNorm(nn.BatchNorm2d, track_running_stats=True)
 _WIRING = Wiring(
     {
         "scan": Plain(PartialSS2D),
@@ -82,21 +95,37 @@ def run_fused(
         return "only one of its BatchNorms is training"
     if measures and (in_bn.momentum is None or out_bn.momentum is None):
         return "a BatchNorm has no momentum"
+    epsilons, dtype = Epsilons(*[norm.eps for norm in norms]), output_dtype(own, weights.mix)
+    gpu = _gpu_options(own, dtype, in_bn, out_bn, running) if backend == "triton" else _ON_THE_CPU
+    if measures and (groups := (_group_of(in_bn), _group_of(out_bn))) != (None, None):
+        if gpu.in_batches is None or groups[0] is not groups[1]:
+            return "SyncBatchNorm is fused only on a GPU, outside torch.compile, and within one group"
+        gpu = gpu._replace(group=groups[0].group_name)
 
     has_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in (own, neighbour, *weights)])  # noqa: C419
     if has_gradient:  # The backward pass reads both maps. Those that the layers would not keep, a caller may overwrite.
         neighbour = neighbour.clone(memory_format=torch.channels_last)
         if not weights.input_weights.requires_grad:
             own = own.clone(memory_format=torch.channels_last)
-    epsilons, dtype = Epsilons(*[norm.eps for norm in norms]), output_dtype(own, weights.mix)
-    gpu = _gpu_options(own, dtype, in_bn, out_bn, running) if backend == "triton" else _ON_THE_CPU
     kept = kept_floats(own, sizes, gpu.storage) if has_gradient or measures else 0
-    out, moments, _ = node(NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype, gpu))
+    inputs = NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype, gpu)
+    try:
+        out, moments, _ = node(inputs)
+    except _NeedsItsKernels:
+        return "its kernels cannot run"
     if measures and (gpu.in_batches is None or backends.backend_for(own) != backend):  # Or the kernels have tracked.
         batch, tokens = Moments.viewing(moments), _count_tokens(own)
         _track(in_bn, batch.in_mean, batch.in_variance, tokens)
         _track(out_bn, batch.out_mean, batch.out_variance, tokens)
     return out
+
+
+def _group_of(norm: Any) -> Any:
+    """The processes whose batches a training norm takes together, if there are several."""
+    if type(norm) is not nn.SyncBatchNorm or not (dist.is_available() and dist.is_initialized()):
+        return None
+    group = norm.process_group or dist.group.WORLD
+    return group if dist.get_world_size(group) > 1 else None
 
 
 def _gpu_options(own: Tensor, dtype: torch.dtype, in_bn: Any, out_bn: Any, running: Moments) -> GpuOptions:
@@ -121,6 +150,8 @@ def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
 
 def run_layers(wmf: Any, inputs: NodeInputs, x1: Tensor, x2: Tensor) -> tuple[Tensor, ...]:
     """What the operator makes of the two maps, from the layers of a blank WMF of its sizes."""
+    if inputs.gpu.group:
+        raise _NeedsItsKernels("under SyncBatchNorm a fused node has no other derivatives: see `use_fast_path`")
     for norm, epsilon in zip(_norms(wmf.train(inputs.measures)), inputs.epsilons, strict=True):
         norm.eps, norm.momentum, norm.num_batches_tracked = epsilon, 1.0, None
     moments = Moments(*(x.clone() for x in inputs.running))

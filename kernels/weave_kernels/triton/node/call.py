@@ -50,7 +50,7 @@ def facts_of(inputs: NodeInputs) -> Facts:
         raise ValueError("the node's inputs were made for the CPU's kernels")
     return Facts(
         inputs.sizes, own.shape, inputs.neighbour.shape, inputs.pools, inputs.measures, inputs.kept > 0,
-        inputs.epsilons, storage, precision_of(storage, own.device), group, count_processes(group),
+        inputs.epsilons, storage, precision_of(storage, own.get_device()), group, count_processes(group),
     )  # fmt: skip
 
 
