@@ -25,6 +25,7 @@ class Architecture:
     classes: list[str]
     wmf: str
     image_size: int
+    fusion: str = "weave"
 
     def build(self, pretrained: bool = False) -> EfficientDet:
         if self.image_size % COARSEST_STRIDE:
@@ -40,4 +41,4 @@ class Architecture:
         detector = EfficientDet(config, pretrained_backbone=pretrained)
         if self.wmf == Wmf.NONE:
             return detector
-        return swap_neck(detector, mode="gated" if self.wmf == Wmf.GATED else "replace")
+        return swap_neck(detector, mode="gated" if self.wmf == Wmf.GATED else "replace", fusion=self.fusion)

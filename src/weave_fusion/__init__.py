@@ -21,6 +21,7 @@ from weave_fusion.modules.node import FusionNode
 from weave_fusion.modules.ss2d import SS2D, no_decay_parameters
 from weave_fusion.modules.weave import Deweave, Weave
 from weave_fusion.modules.wmf import WMF
+from weave_fusion.modules.wmf2 import WMF2
 from weave_fusion.ops.backends import KernelWarning, backend_for, use_backend
 from weave_fusion.ops.node import release_memory
 from weave_fusion.ops.selective_scan import selective_scan
@@ -32,6 +33,7 @@ __all__ = [
     "NECKS",
     "SS2D",
     "WMF",
+    "WMF2",
     "DCNv3",
     "Deweave",
     "FusionNode",

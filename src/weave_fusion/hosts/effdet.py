@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from weave_fusion.hosts.common import placed_like
 from weave_fusion.hosts.gated import Gate
 from weave_fusion.modules.node import FusionNode
+from weave_fusion.modules.wmf2 import WMF2
 
 
 class WeaveCombine(nn.Module):
@@ -80,7 +81,9 @@ def swap(model: nn.Module, gated: bool, **options: Any) -> None:
             node.combine = GatedCombine(node.combine, weave, placed_like(Gate(width), node))
         else:
             node.combine = WeaveCombine(node.combine, weave)
-            if hasattr(node.after_combine, "act"):
+            if isinstance(weave.fusion, WMF2):
+                node.after_combine = nn.Identity().train(node.training)  # It has the convolution itself.
+            elif hasattr(node.after_combine, "act"):
                 del node.after_combine.act  # The paper moves this activation to WMF's inputs.
         node.combine.training = node.combine.resample.training = node.training
 

@@ -8,17 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.layout import ChannelNorm, Device, as_map, in_format_of
+from weave_fusion.modules.layout import ChannelNorm, Device, as_map, in_format_of, neck_norm
 from weave_fusion.modules.ss2d import PartialSS2D
 from weave_fusion.modules.wmf import WMF, require_pair
+from weave_fusion.modules.wmf2 import WMF2
 from weave_fusion.ops.checks import require_choice, require_positive
 
 Fusion = str | Callable[..., nn.Module]
-
-
-def neck_norm(channels: int, **factory: Any) -> nn.BatchNorm2d:
-    """BatchNorm with EfficientDet's constants."""
-    return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.01, **factory)
 
 
 class _Baseline(nn.Module):
@@ -107,6 +103,7 @@ class CrossAttentionFusion(_Baseline):
 
 FUSIONS: dict[str, Callable[..., nn.Module]] = {
     "weave": WMF,
+    "weave2": WMF2,
     "sum": SumFusion,
     "sum_ss2d": SumSS2DFusion,
     "concat_ss2d": ConcatSS2DFusion,

@@ -1,5 +1,7 @@
 """The modules work channels-last, where weaving is cheap, and answer in the memory format that they were given."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,6 +30,11 @@ def as_map(tokens: Tensor, like: Tensor) -> Tensor:
     """The inverse of `as_tokens`: a view, except under `torch.compile`, for the same reason."""
     x = tokens.view(like.shape[0], like.shape[2], like.shape[3], tokens.shape[2]).permute(0, 3, 1, 2)
     return x.contiguous() if torch.compiler.is_compiling() else x
+
+
+def neck_norm(channels: int, **factory: Any) -> nn.BatchNorm2d:
+    """BatchNorm with EfficientDet's constants."""
+    return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.01, **factory)
 
 
 class ChannelNorm(nn.LayerNorm):

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from weave_fusion.modules.fusions import Fusion, neck_norm
-from weave_fusion.modules.layout import Device, channels_last, in_format_of
+from weave_fusion.modules.fusions import Fusion
+from weave_fusion.modules.layout import Device, channels_last, in_format_of, neck_norm
 from weave_fusion.modules.node import FusionNode
 from weave_fusion.ops.checks import require_compatible, require_map, require_positive
 

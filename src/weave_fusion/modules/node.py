@@ -12,6 +12,7 @@ from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
 from weave_fusion.modules.layout import Device, in_format_of
 from weave_fusion.modules.resize import halves, is_finer, resized
 from weave_fusion.modules.wmf import WMF
+from weave_fusion.modules.wmf2 import WMF2
 from weave_fusion.ops.checks import require_choice, require_compatible, require_map
 from weave_fusion.ops.node import WEIGHT_SUM_EPSILON, NodeInputs, node
 
@@ -67,7 +68,7 @@ class FusionNode(Fusable):
 
     def _layer_by_layer(self, own: Tensor, neighbour: Tensor) -> Tensor:
         x1, x2 = _weighted(own, neighbour, self.input_weights, self.resize)
-        if isinstance(self.fusion, SumFusion):  # Its SiLU follows the sum.
+        if isinstance(self.fusion, SumFusion | WMF2):  # Its SiLU follows the sum.
             return self.fusion(x1, x2)
         return self.fusion(F.silu(x1), F.silu(x2))
 

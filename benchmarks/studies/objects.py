@@ -1,0 +1,82 @@
+"""Study 2: the EfficientDet example's neck and heads, on a frozen ImageNet backbone, on HIT-UAV."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from effdet import EfficientDet
+from effdet.anchors import AnchorLabeler, Anchors
+from effdet.loss import DetectionLoss
+from torch import Tensor
+
+from benchmarks.studies.faces import FORGETFUL
+from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
+from benchmarks.studies.study import Learner, Scores, Study, Variant
+from efficientdet.data import collate
+from efficientdet.evaluation import detect
+from efficientdet.model import Architecture
+from weave_fusion import swap_neck
+
+LEVELS_OF_BACKBONE = 3
+
+
+class _Learner(AdamWLearner):
+    def __init__(self, detector: EfficientDet) -> None:
+        detector.backbone.requires_grad_(False)
+        super().__init__(detector, lr=4e-3)
+        self.criterion = DetectionLoss(detector.config)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        features, (positives, *targets) = inputs[:LEVELS_OF_BACKBONE], inputs[LEVELS_OF_BACKBONE:]
+        levels = self.detector.fpn(list(features))
+        classes, boxes = targets[: len(levels)], targets[len(levels) :]
+        return self.criterion(
+            self.detector.class_net(levels), self.detector.box_net(levels), classes, boxes, positives
+        )[0]
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        return outputs.clone()
+
+
+class Objects(Study):
+    """The data is HIT-UAV's `normal_json`."""
+
+    name, batch_size, timed_size, split = "objects", 8, (512, 512), "test"
+    architecture = Architecture(CLASSES, "none", 512)
+    variants = {  # noqa: RUF012
+        "sum": Variant({}),
+        "WMF": Variant({"fusion": "weave"}),
+        "weave2": Variant({"fusion": "weave2"}),
+        "weave2, no memory": Variant({"fusion": FORGETFUL}),
+    }
+
+    def detector(self, variant: str, pretrained: bool = False) -> EfficientDet:
+        detector, neck = self.architecture.build(pretrained), self.variants[variant].neck
+        for norm in (detector := swap_neck(detector, mode="replace", **neck) if neck else detector).fpn.modules():
+            if isinstance(norm, torch.nn.BatchNorm2d):
+                norm.momentum = detector.config.norm_kwargs.momentum
+        return detector
+
+    def learner(self, variant: str, device: torch.device) -> Learner:
+        return _Learner(self.detector(variant, pretrained=True).to(device, memory_format=torch.channels_last))
+
+    def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
+        host = self.architecture.build(pretrained=True)
+        backbone = host.backbone.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
+        labeler = AnchorLabeler(Anchors.from_config(host.config), len(CLASSES))
+
+        def labelled(samples: Any) -> list[Tensor]:
+            images, objects = collate(samples)
+            classes, boxes, positives = labeler.batch_label_anchors(objects["bbox"], objects["cls"])
+            return [images, positives, *classes, *boxes]
+
+        size = self.architecture.image_size
+        for images, *targets in training_batches(
+            self.data, size, self.batch_size, labelled, seed, step, device, workers
+        ):
+            yield (*backbone(images.contiguous(memory_format=torch.channels_last)), *targets), ()
+
+    def score(self, detector: Any, device: torch.device) -> Scores:
+        labels, accelerator = read_split(self.data, self.split), Accelerator(cpu=device.type == "cpu")
+        return scores_of(labels, detect(detector, self.architecture, labels.photos, accelerator, 32, workers=0))

@@ -1,0 +1,57 @@
+"""What a study consists of."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Scores = dict[str, float]
+
+
+class Variant(NamedTuple):
+    neck: Mapping[str, Any]  # The options of the neck or the swap. Empty for the detector as it comes.
+    share: float = 1.0  # Of the budget: a slower node's control for equal time stops early.
+
+
+class Learner(nn.Module):
+    """A detector in training. `forward` has fixed shapes and never waits for the device, so it can be a CUDA graph."""
+
+    detector: Any
+    optimizer: torch.optim.Optimizer
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, progress: float) -> None:
+        """Takes a step with the gradients as they are."""
+        raise NotImplementedError
+
+
+@dataclass
+class Study(ABC):
+    data: Path
+    folder: Path
+
+    name: ClassVar[str]
+    variants: ClassVar[Mapping[str, Variant]]  # The first is the one that the others are compared with.
+    batch_size: ClassVar[int]
+    timed_size: ClassVar[tuple[int, int]]
+
+    @abstractmethod
+    def detector(self, variant: str) -> nn.Module:
+        """With new weights. It needs no data."""
+
+    @abstractmethod
+    def learner(self, variant: str, device: torch.device) -> Learner: ...
+
+    @abstractmethod
+    def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
+        """From that step on, without end: the arguments of `Learner.forward`, and the targets."""
+
+    @abstractmethod
+    def score(self, detector: Any, device: torch.device) -> Scores:
+        """In percent. "AP" is the figure that is compared."""

@@ -1,0 +1,100 @@
+"""Study 3: a YOLO11n that has levelled off on HIT-UAV, and gated necks on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torchvision.ops import box_convert
+from ultralytics.cfg import get_cfg
+from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils.nms import non_max_suppression
+
+from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
+from benchmarks.studies.lockstep import checkpoint_of, read_checkpoint
+from benchmarks.studies.study import Learner, Scores, Study, Variant
+from efficientdet.data import EvaluationSet
+from efficientdet.evaluation import Detection
+from weave_fusion import closed_gates, swap_neck
+
+SIZE = 384
+
+
+class _Learner(AdamWLearner):
+    def __init__(self, detector: Any, lr: float) -> None:
+        super().__init__(detector, lr)
+        detector.args = get_cfg()
+        self.criterion = detector.init_criterion()
+
+    def forward(self, images: Tensor) -> Any:
+        found = self.detector(images)
+        return found["boxes"], found["scores"], [x.detach()[:, :1] for x in found["feats"]]  # Only their sizes count.
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        found = dict(zip(("boxes", "scores", "feats"), outputs, strict=True))
+        return self.criterion(found, targets)[0].sum() / len(outputs[0])
+
+
+def _in_yolos_form(samples: Any) -> tuple[tuple[Tensor], dict[str, Tensor]]:
+    images, boxes, numbers = zip(*samples, strict=True)
+    owners = torch.cat([torch.full((len(each),), image) for image, each in enumerate(numbers)])
+    centred = box_convert(torch.cat(boxes)[:, [1, 0, 3, 2]], "xyxy", "cxcywh") / SIZE
+    return (torch.stack(images),), {"batch_idx": owners, "cls": torch.cat(numbers) - 1, "bboxes": centred}
+
+
+class Host(Study):
+    """Trains the detector that `Trained` starts from. The data is HIT-UAV's `normal_json`."""
+
+    name, batch_size, timed_size, lr = "host", 32, (640, 640), 3e-3
+    variants = {"host": Variant({})}  # noqa: RUF012
+
+    def detector(self, variant: str, weights: Any = None) -> nn.Module:
+        detector, neck = DetectionModel("yolo11n.yaml", nc=len(CLASSES), verbose=False), self.variants[variant].neck
+        if weights:
+            detector.load_state_dict(weights)
+        return swap_neck(detector, **neck) if neck else detector
+
+    def learner(self, variant: str, device: torch.device) -> Learner:
+        return _Learner(self.detector(variant, self.start()).to(device, memory_format=torch.channels_last), self.lr)
+
+    def start(self) -> dict[str, Tensor] | None:
+        return None
+
+    def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
+        seed += self.start() is not None  # Not the host's first batches again.
+        return training_batches(self.data, SIZE, self.batch_size, _in_yolos_form, seed, step, device, workers)
+
+    @torch.no_grad()
+    def score(self, detector: Any, device: torch.device) -> Scores:
+        labels, found = read_split(self.data, "test"), []
+        detector.to(device).eval()
+        for images, originals in DataLoader(EvaluationSet(labels.photos, SIZE), 32):
+            kept = non_max_suppression(detector(images.to(device))[0].cpu(), 0.001, 0.7, max_det=100, max_time_img=60)
+            for rows, scale in zip(kept, originals["img_scale"], strict=True):
+                boxes = box_convert(rows[:, :4] * scale, "xyxy", "xywh").tolist()
+                names = [CLASSES[int(number)] for number in rows[:, 5].tolist()]
+                found.append(list(map(Detection, boxes, names, rows[:, 4].tolist())))
+        return scores_of(labels, found)
+
+
+class Trained(Host):
+    """Goes on from the first seed of `Host`, whose folder is beside this one."""
+
+    name, batch_size, lr = "trained", 16, 1e-3
+    variants = {  # noqa: RUF012
+        "no swap": Variant({}),
+        "gated sum": Variant({"fusion": "sum"}),
+        "gated WMF": Variant({"fusion": "weave"}),
+        "gated weave2": Variant({"fusion": "weave2"}),
+    }
+
+    def start(self) -> dict[str, Tensor]:
+        return read_checkpoint(checkpoint_of(Host(self.data, self.folder.with_name(Host.name)), "host", 0))[0][""]
+
+    def score(self, detector: Any, device: torch.device) -> Scores:
+        scores = super().score(detector, device)
+        if any(hasattr(layer, "weave") for layer in detector.model):
+            with closed_gates(detector):
+                scores["gates closed"] = super().score(detector, device)["AP"]
+        return scores
