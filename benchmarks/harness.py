@@ -114,11 +114,13 @@ def _cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def publish(page: str, name: str, device: str, rows: Sequence[Mapping[str, Any]]) -> None:
+def publish(page: str, name: str, device: str, rows: Sequence[Mapping[str, Any]], note: str = "") -> None:
     """Prints `rows` as a table and puts it in `docs/<page>`, between `<!-- name-device -->` and `<!-- end -->`."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     body = [columns, ["---"] * len(columns), *([_cell(row.get(column)) for column in columns] for row in rows)]
-    table = "\n".join(f"| {' | '.join(cells)} |" for cells in body) + f"\n\nMeasured on {machine(device)}."
+    table = (
+        "\n".join(f"| {' | '.join(cells)} |" for cells in body) + "\n\n" + (note or f"Measured on {machine(device)}.")
+    )
     print(table)
     marker, path = f"<!-- {name}-{device} -->", DOCS / page
     text, section = path.read_text(), f"{marker}\n{table}\n<!-- end -->"

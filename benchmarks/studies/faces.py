@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.studies.study import Learner, Scores, Study, Variant
+from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
 from weave_fusion import WMF2
 from weaveface.detector import Detector
 from weaveface.model.network import WeaveFace
@@ -19,7 +19,12 @@ from weaveface.training.dataset import read_examples
 from weaveface.training.recipes import METHODS
 from weaveface.training.validation import Validation
 
-FORGETFUL: Any = partial(WMF2, memory=(0.1, 0.1))
+NODES = {
+    "sum": Variant({"fusion": "sum"}),
+    "WMF": Variant({"fusion": "weave"}),
+    "weave2": Variant({"fusion": "weave2"}),
+    "weave2, no memory": Variant({"fusion": partial(WMF2, memory=(0.1, 0.1))}),
+}
 
 
 def _recipe(seed: int = 0) -> Recipe:
@@ -49,12 +54,7 @@ class Faces(Study):
     """The data is a folder with `train/label.txt`, `train/images`, `val/images` and `ground_truth`."""
 
     name, batch_size, timed_size = "faces", 16, (480, 640)
-    variants = {  # noqa: RUF012
-        "sum": Variant({"fusion": "sum"}),
-        "WMF": Variant({"fusion": "weave"}),
-        "weave2": Variant({"fusion": "weave2"}),
-        "weave2, no memory": Variant({"fusion": FORGETFUL}),
-    }
+    variants = with_short_runs(NODES, "sum", "WMF", "weave2")
 
     def detector(self, variant: str) -> WeaveFace:
         return WeaveFace(Config(**self.variants[variant].neck))

@@ -51,7 +51,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str,
 
 
 class _Run:
-    """One variant. On a GPU it is a CUDA graph on a stream of its own, so that small networks fill the card together."""
+    """One variant. On a GPU it is a graph on a stream of its own, so that small networks fill the card together."""
 
     def __init__(self, study: Study, variant: str, seed: int, budget: Budget, device: torch.device) -> None:
         torch.manual_seed(seed)

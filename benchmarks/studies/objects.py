@@ -10,12 +10,12 @@ from effdet.anchors import AnchorLabeler, Anchors
 from effdet.loss import DetectionLoss
 from torch import Tensor
 
-from benchmarks.studies.faces import FORGETFUL
+from benchmarks.studies.faces import NODES
 from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
-from benchmarks.studies.study import Learner, Scores, Study, Variant
+from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
 from efficientdet.data import collate
 from efficientdet.evaluation import detect
-from efficientdet.model import Architecture
+from efficientdet.model import Architecture, with_quick_norms
 from weave_fusion import swap_neck
 
 LEVELS_OF_BACKBONE = 3
@@ -23,7 +23,6 @@ LEVELS_OF_BACKBONE = 3
 
 class _Learner(AdamWLearner):
     def __init__(self, detector: EfficientDet) -> None:
-        detector.backbone.requires_grad_(False)
         super().__init__(detector, lr=4e-3)
         self.criterion = DetectionLoss(detector.config)
 
@@ -44,19 +43,12 @@ class Objects(Study):
 
     name, batch_size, timed_size, split = "objects", 8, (512, 512), "test"
     architecture = Architecture(CLASSES, "none", 512)
-    variants = {  # noqa: RUF012
-        "sum": Variant({}),
-        "WMF": Variant({"fusion": "weave"}),
-        "weave2": Variant({"fusion": "weave2"}),
-        "weave2, no memory": Variant({"fusion": FORGETFUL}),
-    }
+    variants = with_short_runs(NODES | {"sum": Variant({})}, "sum", "WMF", "weave2")
 
     def detector(self, variant: str, pretrained: bool = False) -> EfficientDet:
         detector, neck = self.architecture.build(pretrained), self.variants[variant].neck
-        for norm in (detector := swap_neck(detector, mode="replace", **neck) if neck else detector).fpn.modules():
-            if isinstance(norm, torch.nn.BatchNorm2d):
-                norm.momentum = detector.config.norm_kwargs.momentum
-        return detector
+        detector.backbone.requires_grad_(False)
+        return with_quick_norms(swap_neck(detector, mode="replace", **neck)) if neck else detector
 
     def learner(self, variant: str, device: torch.device) -> Learner:
         return _Learner(self.detector(variant, pretrained=True).to(device, memory_format=torch.channels_last))

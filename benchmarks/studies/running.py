@@ -2,7 +2,7 @@
 
 import json
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
@@ -25,6 +25,7 @@ def _score(study: Study, variant: str, seed: int, device: str) -> dict[str, Any]
         detector.load_state_dict(groups[""])
         row = {"variant": variant, "seed": seed, "steps": header["steps"], "loss": round(header["loss"], 4)}
         scores = {name: round(ap, 2) for name, ap in study.score(detector, torch.device(device)).items()}
+        print(f"{checkpoint.stem}: {scores}", flush=True)
         file.write_text(json.dumps(row | {"scores": scores, "machine": machine(device)}))
     return json.loads(file.read_text())
 
@@ -36,9 +37,8 @@ def run(
     device: str,
     jobs: int,
     workers: int,
-    found: Callable[[dict[str, Any]], None],
-) -> None:
-    """Each of `groups` is a seed and the variants that share its batches. `found` gets each run's row as it comes."""
+) -> list[dict[str, Any]]:
+    """Each of `groups` is a seed and the variants that share its batches. Gives a row for each run."""
     study.folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_process) as pool:
         training = {
@@ -52,5 +52,4 @@ def run(
             done.result()
             seed, variants = training[done]
             scoring += [pool.submit(_score, study, variant, seed, device) for variant in variants]
-        for each in scoring:
-            found(each.result())
+        return sorted((each.result() for each in scoring), key=lambda row: (row["variant"], row["seed"]))

@@ -11,10 +11,17 @@ from torch import Tensor, nn
 
 Scores = dict[str, float]
 
+SHORT = ", short"
+
 
 class Variant(NamedTuple):
     neck: Mapping[str, Any]  # The options of the neck or the swap. Empty for the detector as it comes.
-    share: float = 1.0  # Of the budget: a slower node's control for equal time stops early.
+    share: float = 1.0  # Of the budget.
+
+
+def with_short_runs(variants: Mapping[str, Variant], *names: str) -> dict[str, Variant]:
+    """Adds a run on half the budget for each of `names`. Its AP at any time between the two can then be estimated."""
+    return {**variants, **{name + SHORT: variants[name]._replace(share=0.5) for name in names}}
 
 
 class Learner(nn.Module):

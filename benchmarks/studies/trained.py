@@ -11,14 +11,16 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
+from benchmarks.studies.faces import NODES
 from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
 from benchmarks.studies.lockstep import checkpoint_of, read_checkpoint
-from benchmarks.studies.study import Learner, Scores, Study, Variant
+from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
 from efficientdet.data import EvaluationSet
 from efficientdet.evaluation import Detection
 from weave_fusion import closed_gates, swap_neck
 
 SIZE = 384
+GATED = {f"gated {name}": NODES[name] for name in ("sum", "WMF", "weave2")}
 
 
 class _Learner(AdamWLearner):
@@ -82,12 +84,7 @@ class Trained(Host):
     """Goes on from the first seed of `Host`, whose folder is beside this one."""
 
     name, batch_size, lr = "trained", 16, 1e-3
-    variants = {  # noqa: RUF012
-        "no swap": Variant({}),
-        "gated sum": Variant({"fusion": "sum"}),
-        "gated WMF": Variant({"fusion": "weave"}),
-        "gated weave2": Variant({"fusion": "weave2"}),
-    }
+    variants = with_short_runs({"no swap": Variant({}), **GATED}, "gated WMF", "gated weave2")
 
     def start(self) -> dict[str, Tensor]:
         return read_checkpoint(checkpoint_of(Host(self.data, self.folder.with_name(Host.name)), "host", 0))[0][""]

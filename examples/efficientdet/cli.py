@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import typer
@@ -63,6 +63,7 @@ def train(
     val_images: Images = None,
     val_every: Annotated[int, Option(min=1, help="Epochs between validations. The last epoch has one too.")] = 10,
     wmf: Annotated[Wmf, Option(help="The mode of swap_neck, or none for the plain BiFPN.")] = Wmf.REPLACE,
+    fusion: Annotated[Literal["weave", "weave2"], Option(help="The node: the paper's WMF, or WMF2.")] = "weave",
     pretrained: Annotated[bool, Option(help="Start from timm's ImageNet backbone, downloaded once.")] = True,
     image_size: Annotated[int, Option(min=128, max=4096, help="A multiple of 128.")] = 512,
     epochs: Annotated[int, Option(min=1)] = 100,
@@ -84,7 +85,7 @@ def train(
             raise InputError(f"--scales needs 0 < least <= most <= 8, got {scales[0]} and {scales[1]}")
         saved = Checkpoint.load(out / CHECKPOINT) if resume else None
         labels = read_labels(data, images, limit)
-        architecture = Architecture(list(labels.category_ids), wmf.value, image_size)
+        architecture = Architecture(list(labels.category_ids), wmf.value, image_size, fusion)
         validation = read_labels(val, val_images) if val else None
         if validation:
             validation.require_known(architecture.classes)

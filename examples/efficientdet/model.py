@@ -2,20 +2,30 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
 from effdet import EfficientDet, get_efficientdet_config
+from torch import nn
 
 from weave_fusion import swap_neck
 
 from . import InputError
 
 COARSEST_STRIDE = 128
+NORM_MOMENTUM = 0.1  # At effdet's 0.01, a short run ends before the statistics have caught up with the weights.
 
 
 class Wmf(StrEnum):
     REPLACE = "replace"
     GATED = "gated"
     NONE = "none"
+
+
+def with_quick_norms(detector: EfficientDet) -> EfficientDet:
+    for module in detector.fpn.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = NORM_MOMENTUM
+    return detector
 
 
 @dataclass(frozen=True)
@@ -33,12 +43,12 @@ class Architecture:
         config = get_efficientdet_config("efficientdet_d0")
         config.num_classes = len(self.classes)
         config.image_size = (self.image_size, self.image_size)
-        # At effdet's 0.01, a short run ends before BatchNorm's statistics have caught up with the weights.
-        config.norm_kwargs.momentum = 0.1
+        config.norm_kwargs.momentum = NORM_MOMENTUM
         # effdet fails if it is asked for more candidates than there are anchors and classes.
         finest_anchors = (self.image_size // 2**config.min_level) ** 2 * config.num_scales * len(config.aspect_ratios)
         config.max_detection_points = min(config.max_detection_points, finest_anchors * config.num_classes)
         detector = EfficientDet(config, pretrained_backbone=pretrained)
         if self.wmf == Wmf.NONE:
             return detector
-        return swap_neck(detector, mode="gated" if self.wmf == Wmf.GATED else "replace", fusion=self.fusion)
+        mode: Literal["gated", "replace"] = "gated" if self.wmf == Wmf.GATED else "replace"
+        return with_quick_norms(swap_neck(detector, mode=mode, fusion=self.fusion))

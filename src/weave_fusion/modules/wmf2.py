@@ -1,6 +1,5 @@
-"""Weave Mamba-2 Fusion: BiFPN's node, with a scan of the woven maps beside it."""
+"""Weave Mamba-2 Fusion: BiFPN's node on an identity path, with context from a scan of the woven maps."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from weave_fusion.modules.layout import Device, channels_last, in_format_of, neck_norm
+from weave_fusion.modules.fused import Fusable
+from weave_fusion.modules.layout import Device, as_map, channels_last, in_format_of, neck_norm
 from weave_fusion.modules.wmf import require_pair
 from weave_fusion.ops.checks import require_positive
 from weave_fusion.ops.two_way import two_way_scan
 
 
-class WMF2(nn.Module):
+class WMF2(Fusable):
     """Fuses two `[batch, channels, height, width]` maps into one, on an identity path.
 
     >>> WMF2(64)(torch.randn(2, 64, 7, 9), torch.randn(2, 64, 7, 9)).shape
@@ -35,10 +35,11 @@ class WMF2(nn.Module):
         require_positive(channels=channels, head_width=head_width, d_state=d_state)
         self.channels, self.head_width, self.d_state, self.memory = channels, head_width, d_state, tuple(memory)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        heads = len(memory)
-        scanned = heads * head_width
-        self.in_proj = nn.Linear(channels, 2 * scanned + 2 * d_state + heads, **factory)
-        self.dt_bias = nn.Parameter(torch.empty(heads, **factory))
+        scanned = len(memory) * head_width
+        self.in_proj = nn.Linear(channels, 2 * scanned + 2 * d_state + len(memory), bias=False, **factory)
+        # A bare parameter: hosts that re-initialise every Linear leave the memory's length alone.
+        self.in_bias = nn.Parameter(torch.empty(self.in_proj.out_features, **factory))
+        self.norm = nn.LayerNorm(scanned, **factory)
         self.out_proj = nn.Linear(2 * scanned, channels, bias=False, **factory)
         self.depthwise = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False, **factory)
         self.pointwise = nn.Conv2d(channels, channels, 1, bias=False, **factory)
@@ -47,24 +48,32 @@ class WMF2(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.dt_bias.copy_(torch.tensor([math.log(math.expm1(1 / tokens)) for tokens in self.memory]))
+        steps = torch.tensor([1 / tokens for tokens in self.memory])
+        self.in_bias.zero_()[-len(steps) :] = steps + (-(-steps).expm1()).log()
 
     def no_weight_decay(self) -> set[str]:
-        return {"dt_bias"}
+        """Decay would pull it towards a particular memory length rather than towards a simpler model."""
+        return {"in_bias"}
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         require_pair(x1, x2, self.channels)
-        return in_format_of(x1, self.fuse(channels_last(x1), channels_last(x2)))
+        return in_format_of(x1, self._run(x1, x2))
 
-    def fuse(self, x1: Tensor, x2: Tensor) -> Tensor:
-        x = x1 + x2 + self.context(x1, x2)
+    def _fused(self, backend: str, x1: Tensor, x2: Tensor) -> Tensor | str:
+        return "no"
+
+    def _layer_by_layer(self, x1: Tensor, x2: Tensor) -> Tensor:
+        x1, x2 = channels_last(x1), channels_last(x2)
+        context = self._context(*(F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False) for x in (x1, x2)))
+        x = x1 + x2 + F.interpolate(context, scale_factor=2.0).narrow(2, 0, x1.shape[2]).narrow(3, 0, x1.shape[3])
         return x + self.bn(self.pointwise(self.depthwise(F.silu(x))))
 
-    def context(self, x1: Tensor, x2: Tensor) -> Tensor:
-        (batch, _, height, width), heads = x1.shape, len(self.memory)
-        scanned = heads * self.head_width
-        tokens = torch.stack((x1.permute(0, 2, 3, 1), x2.permute(0, 2, 3, 1)), 3).flatten(1, 3)
-        projected, delta = self.in_proj(tokens).split([2 * scanned + 2 * self.d_state, heads], 2)
-        u, gate, B, C = F.silu(projected).split([scanned, scanned, self.d_state, self.d_state], 2)
-        y = F.rms_norm(two_way_scan(u, F.softplus(delta + self.dt_bias), B, C), [scanned], eps=1e-5).to(gate.dtype) * gate
-        return self.out_proj(y.reshape(batch, height, width, 2 * scanned)).permute(0, 3, 1, 2)
+    def _context(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """Channels-last, weaving two maps is joining their channels and reading each pixel as two tokens."""
+        batch, heads, scanned = x1.shape[0], len(self.memory), self.norm.normalized_shape[0]
+        tokens = torch.cat((x1, x2), 1).permute(0, 2, 3, 1).reshape(batch, -1, self.channels)
+        projected = self.in_proj(tokens) + self.in_bias
+        content, steps = projected.split([2 * scanned + 2 * self.d_state, heads], 2)
+        u, gate, B, C = F.silu(content).split([scanned, scanned, self.d_state, self.d_state], 2)
+        y = self.norm(two_way_scan(u, F.softplus(steps), B, C).to(u.dtype)) * gate
+        return as_map(self.out_proj(y.reshape(batch, -1, 2 * scanned)), x1)
