@@ -1,7 +1,6 @@
 """Study 1: WeaveFace from random weights, on WIDER FACE."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 from statistics import fmean
 from typing import Any
@@ -19,11 +18,20 @@ from weaveface.training.dataset import read_examples
 from weaveface.training.recipes import METHODS
 from weaveface.training.validation import Validation
 
+
+class Forgetful(WMF2):
+    """The same layers, but each token's state holds only what that token wrote."""
+
+    def _scan(self, u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        own = 1 + 2 * dt * (B * C).sum(2, keepdim=True)
+        return (u.unflatten(2, (dt.shape[2], -1)) * own.unsqueeze(3)).flatten(2)
+
+
 NODES = {
     "sum": Variant({"fusion": "sum"}),
     "WMF": Variant({"fusion": "weave"}),
     "weave2": Variant({"fusion": "weave2"}),
-    "weave2, no memory": Variant({"fusion": partial(WMF2, memory=(0.1, 0.1))}),
+    "weave2, no memory": Variant({"fusion": Forgetful}),
 }
 
 

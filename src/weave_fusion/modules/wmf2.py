@@ -75,5 +75,8 @@ class WMF2(Fusable):
         projected = self.in_proj(tokens) + self.in_bias
         content, steps = projected.split([2 * scanned + 2 * self.d_state, heads], 2)
         u, gate, B, C = F.silu(content).split([scanned, scanned, self.d_state, self.d_state], 2)
-        y = self.norm(two_way_scan(u, F.softplus(steps), B, C).to(u.dtype)) * gate
+        y = self.norm(self._scan(u, F.softplus(steps), B, C).to(u.dtype)) * gate
         return as_map(self.out_proj(y.reshape(batch, -1, 2 * scanned)), x1)
+
+    def _scan(self, u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        return two_way_scan(u, dt, B, C)
