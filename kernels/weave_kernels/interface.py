@@ -9,6 +9,7 @@ has one float32 tensor for each differentiable input; those of a table are flatt
     operator    outputs    saved           inputs
     scan        y, last                    Any strides. Outputs are contiguous or, with 1 direction, tokens last.
     node        out        moments, kept   Channels-last maps. `moments` is filled only if the inputs' `measures`.
+    weave2      out        moments, kept   As for `node`.
     deform      out                        Contiguous, as for the next two.
     sample      out
     attend      out                        It has no backward pass.
@@ -151,6 +152,86 @@ class NodeInputs(NamedTuple):
 
     def moments_in_use(self, measured: Tensor) -> Moments:
         return Moments.viewing(measured) if self.measures else self.running
+
+
+class Weave2Sizes(NamedTuple):
+    channels: int
+    heads: int
+    head_width: int
+    states: int
+    weighted: bool
+
+    @property
+    def scanned(self) -> int:
+        return self.heads * self.head_width
+
+    @property
+    def projected(self) -> int:
+        """u, the gate, B, C, and a step for each head."""
+        return 2 * self.scanned + 2 * self.states + self.heads
+
+
+@table
+class Weave2Weights(NamedTuple):
+    input_weights: Annotated[Tensor, lambda s: (2 if s.weighted else 0,)]
+    in_proj: Annotated[Tensor, lambda s: (s.projected, s.channels)]
+    in_bias: Annotated[Tensor, lambda s: (s.projected,)]
+    norm_gain: Annotated[Tensor, lambda s: (s.scanned,)]
+    norm_shift: Annotated[Tensor, lambda s: (s.scanned,)]
+    out_proj: Annotated[Tensor, lambda s: (s.channels, 2 * s.scanned)]
+    depthwise: Annotated[Tensor, lambda s: (s.channels, 1, 3, 3)]
+    pointwise: Annotated[Tensor, lambda s: (s.channels, s.channels, 1, 1)]
+    bn_gain: Annotated[Tensor, lambda s: (s.channels,)]
+    bn_shift: Annotated[Tensor, lambda s: (s.channels,)]
+
+
+@table
+class Weave2Moments(NamedTuple):
+    mean: Annotated[Tensor, lambda s: (s.channels,)]
+    variance: Annotated[Tensor, lambda s: (s.channels,)]
+
+
+class Weave2Inputs(NamedTuple):
+    """As `NodeInputs`. The head width and the states are multiples of `WIDEST_VECTOR`."""
+
+    own: Tensor
+    neighbour: Tensor
+    weights: Weave2Weights
+    running: Weave2Moments
+    heads: int
+    norm_epsilon: float
+    bn_epsilon: float
+    pools: bool
+    measures: bool
+    kept: int  # 0, or `weave2_kept_floats`.
+    dtype: torch.dtype
+
+    @property
+    def sizes(self) -> Weave2Sizes:
+        weights, heads = self.weights, self.heads
+        scanned, weighted = weights.norm_gain.shape[0], weights.input_weights.numel() > 0
+        states = (weights.in_bias.shape[0] - heads) // 2 - scanned
+        return Weave2Sizes(self.own.shape[1], heads, scanned // heads, states, weighted)
+
+
+def weave2_planes(sizes: Weave2Sizes, batch: int, height: int, width: int, multiple: int) -> dict[str, tuple[int, int]]:
+    """The rows and columns of what `weave2` keeps for its backward pass. A cell of 2x2 pixels is two tokens."""
+    pixels, tokens = batch * height * width, 2 * batch * ceil_div(height, 2) * ceil_div(width, 2)
+    channels, projected, heads = (round_up(count, multiple) for count in (sizes.channels, sizes.projected, sizes.heads))
+    return {
+        "tokens": (tokens, channels),
+        "projected": (tokens, projected),
+        "activated": (tokens, projected + heads),  # After the steps come their decays.
+        "scans": (tokens, 2 * sizes.scanned),  # Each direction's output.
+        "summed": (pixels, channels),  # Both levels and the context.
+        "convolved": (pixels, channels),
+        "mixed": (pixels, channels),
+    }
+
+
+def weave2_kept_floats(own: Tensor, sizes: Weave2Sizes) -> int:
+    batch, _, height, width = own.shape
+    return sum([rows * columns for rows, columns in weave2_planes(sizes, batch, height, width, WIDEST_VECTOR).values()])
 
 
 class DeformableSizes(NamedTuple):

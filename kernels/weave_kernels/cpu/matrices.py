@@ -17,6 +17,7 @@ from weave_kernels.cpu.simd import (
     load,
     load_pair,
     prefetch,
+    row_sums,
     subroutine,
 )
 from weave_kernels.cpu.tiles import add_some, copy, load_some, transpose
@@ -25,6 +26,9 @@ from weave_kernels.cpu.tiles import add_some, copy, load_some, transpose
 class Matrix(NamedTuple):
     data: Pointer
     pitch: int
+
+
+NOWHERE = Matrix(None, 0)
 
 
 def lay_out(shapes: Mapping[str, tuple[int, int]], block: Tensor | None = None) -> dict[str, Matrix]:
@@ -48,6 +52,12 @@ def below(x: Matrix, rows: int) -> Matrix:
 @inline
 def right_of(x: Matrix, columns: int) -> Matrix:
     return Matrix(x.data + columns, x.pitch)
+
+
+@inline
+def in_pairs(x: Matrix) -> Matrix:
+    """Two rows as one, which de-weaves tokens and joins their channels."""
+    return Matrix(x.data, 2 * x.pitch)
 
 
 @inline
@@ -120,6 +130,18 @@ def add_column_sums(total: Matrix, x: Matrix, rows: int, columns: int) -> None:
         for row in range(1, rows):
             running += get(x, row, column)
         add_to(total, 0, column, running)
+
+
+@subroutine
+def row_dots(dots: Pointer, x: Matrix, y: Matrix, rows: int, columns: int, factor: float, lanes: Pointer) -> None:
+    """`factor` times each row's sum of x * y. `dots` has room for whole vectors, and `lanes` for a vector each."""
+    for row in range(rows):
+        lanes[row * LANES] = get(x, row, 0) * get(y, row, 0)
+    for column in range(LANES, columns, LANES):
+        for row in range(rows):
+            lanes[row * LANES] = load(lanes, row * LANES) + get(x, row, column) * get(y, row, column)
+    for row in range(0, rows, LANES):
+        dots[row] = row_sums(lanes + row * LANES) * factor
 
 
 def _panel(read: Callable[..., Vector]) -> Callable[..., None]:

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from weave_kernels.cpu.launch import round_up
-from weave_kernels.cpu.matrices import Matrix, add_to, blank, get, padded, put, unpad
+from weave_kernels.cpu.matrices import Matrix, add_to, blank, get, padded, put, row_dots, unpad
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, load, row_sums, splat, sqrt, subroutine
+from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, sqrt, subroutine
 
 
 class LayerNorm(NamedTuple):
@@ -34,16 +34,9 @@ def layer_norm(arena: Pointer, gain: Pointer, shift: Pointer, channels: int, eps
     )  # fmt: skip
 
 
-@subroutine
+@inline
 def _row_means(means: Pointer, x: Matrix, y: Matrix, rows: int, norm: LayerNorm) -> None:
-    """The mean of x * y in each row."""
-    for row in range(rows):
-        norm.lanes[row * LANES] = get(x, row, 0) * get(y, row, 0)
-    for column in range(LANES, norm.channels, LANES):
-        for row in range(rows):
-            norm.lanes[row * LANES] = load(norm.lanes, row * LANES) + get(x, row, column) * get(y, row, column)
-    for row in range(0, rows, LANES):
-        means[row] = row_sums(norm.lanes + row * LANES) * (1 / norm.channels)
+    row_dots(means, x, y, rows, norm.channels, 1 / norm.channels, norm.lanes)
 
 
 @subroutine

@@ -16,7 +16,7 @@ from weave_fusion.ops.tracing import is_exported
 
 M = TypeVar("M", bound=nn.Module)
 
-_METHODS = ("forward", "_conv_forward", "_layer_by_layer", "_scan", "scan_inputs")
+_METHODS = ("forward", "_conv_forward", "_layer_by_layer", "_scan", "scan_inputs", "_context")
 _FUNCTIONS = (
     "batch_norm", "conv2d", "gelu", "grid_sample", "interpolate", "layer_norm", "linear", "max_pool2d", "relu", "silu",
 )  # fmt: skip
@@ -168,7 +168,7 @@ class Fusable(nn.Module):
         return problem and f"it {problem}"
 
 
-def blank(kind: Callable[..., M], *sizes: int) -> M:
+def blank(kind: Callable[..., M], *sizes: Any) -> M:
     """A module without weights, for `Wiring.run`. Under `torch.func` no parameter could be made."""
     with torch._C._DisableFuncTorch():
         return kind(*sizes, device="meta")

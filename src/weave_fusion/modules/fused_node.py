@@ -11,18 +11,18 @@ from weave_fusion.modules.ss2d import SS2D, PartialSS2D
 from weave_fusion.ops.node import Epsilons, Moments, NodeInputs, NodeSizes, NodeWeights, kept_floats, misfit, node
 
 _WIDEST_ON_A_GPU = 256  # A program holds whole rows in registers.
-_BATCH_NORM = Plain(nn.BatchNorm2d, track_running_stats=True)
+BATCH_NORM = Plain(nn.BatchNorm2d, track_running_stats=True)
 _WIRING = Wiring(
     {
         "scan": Plain(PartialSS2D),
         "scan.norm": Plain(ChannelNorm),
         "scan.ss2d": Plain(SS2D),
         "scan.ss2d.in_proj": plain_conv(1, bias=None),
-        "scan.ss2d.in_bn": _BATCH_NORM,
+        "scan.ss2d.in_bn": BATCH_NORM,
         "scan.ss2d.conv": plain_conv(3),
         "scan.ss2d.out_norm": Plain(ChannelNorm),
         "scan.ss2d.out_proj": plain_conv(1, bias=None),
-        "scan.ss2d.out_bn": _BATCH_NORM,
+        "scan.ss2d.out_bn": BATCH_NORM,
         "mix": plain_conv(1),
     },
     norm_gain="scan.norm.weight",
@@ -79,26 +79,34 @@ def run_fused(
     if measures and (in_bn.momentum is None or out_bn.momentum is None):
         return "a BatchNorm has no momentum"
 
-    has_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in (own, neighbour, *weights)])  # noqa: C419
-    if has_gradient:  # The backward pass reads both maps. Those that the layers would not keep, a caller may overwrite.
-        neighbour = neighbour.clone(memory_format=torch.channels_last)
-        if not weights.input_weights.requires_grad:
-            own = own.clone(memory_format=torch.channels_last)
+    own, neighbour, has_gradient = kept_for_backward(own, neighbour, weights)
     kept = kept_floats(own, sizes) if has_gradient or measures else 0
     epsilons, dtype = Epsilons(*[norm.eps for norm in norms]), output_dtype(own, weights.mix)
     out, moments, _ = node(NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype))
     if measures:
         batch, tokens = Moments.viewing(moments), _count_tokens(own)
-        _track(in_bn, batch.in_mean, batch.in_variance, tokens)
-        _track(out_bn, batch.out_mean, batch.out_variance, tokens)
+        track(in_bn, batch.in_mean, batch.in_variance, tokens)
+        track(out_bn, batch.out_mean, batch.out_variance, tokens)
     return out
+
+
+def kept_for_backward(own: Tensor, neighbour: Tensor, weights: Any) -> tuple[Tensor, Tensor, bool]:
+    """The two maps, and whether there is a backward pass to read them.
+
+    Those that the layers would not keep, a caller may overwrite, so they are copied.
+    """
+    if not (torch.is_grad_enabled() and any([x.requires_grad for x in (own, neighbour, *weights)])):  # noqa: C419
+        return own, neighbour, False
+    if not weights.input_weights.requires_grad:
+        own = own.clone(memory_format=torch.channels_last)
+    return own, neighbour.clone(memory_format=torch.channels_last), True
 
 
 def _count_tokens(own: Tensor) -> int:
     return 2 * own.shape[0] * own.shape[2] * own.shape[3]
 
 
-def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
+def track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
     for running, latest in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
         running.lerp_(latest.to(running.dtype), norm.momentum)
     norm.num_batches_tracked.add_(1)

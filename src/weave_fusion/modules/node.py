@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from weave_fusion.modules import fused_node, fused_weave2
 from weave_fusion.modules.fused import Fusable, Plain, blank
-from weave_fusion.modules.fused_node import run_fused, run_layers
 from weave_fusion.modules.fusions import Fusion, SumFusion, build_fusion
 from weave_fusion.modules.layout import Device, in_format_of
 from weave_fusion.modules.resize import halves, is_finer, resized
@@ -15,8 +15,9 @@ from weave_fusion.modules.wmf import WMF
 from weave_fusion.modules.wmf2 import WMF2
 from weave_fusion.ops.checks import require_choice, require_compatible, require_map
 from weave_fusion.ops.node import WEIGHT_SUM_EPSILON, NodeInputs, node
+from weave_fusion.ops.weave2 import Weave2Inputs, weave2
 
-_PLAIN_WMF = Plain(WMF, fast_path=True)
+_PLAIN_WMF, _PLAIN_WMF2 = Plain(WMF, fast_path=True), Plain(WMF2, fast_path=True)
 
 
 def _weighted(own: Tensor, neighbour: Tensor, learned: Tensor, direction: str | None) -> tuple[Tensor, Tensor]:
@@ -74,13 +75,14 @@ class FusionNode(Fusable):
 
     def _fused(self, backend: str, own: Tensor, neighbour: Tensor) -> Tensor | str:
         (_, _, height, width), fusion = own.shape, self.fusion
-        if problem := _PLAIN_WMF.why_not(fusion):
+        plain, kind = (_PLAIN_WMF2, fused_weave2) if isinstance(fusion, WMF2) else (_PLAIN_WMF, fused_node)
+        if problem := plain.why_not(fusion):
             return f"fusion {problem}"
         shrinks = self.resize == "down" if self.resize else is_finer(neighbour, height, width)
         pools = bool(shrinks and halves(neighbour, height, width))
         if shrinks and not pools and neighbour.shape != own.shape:
             return "the neighbour needs an adaptive pool"
-        found = run_fused(fusion, backend, own, neighbour, self.input_weights, pools)
+        found = kind.run_fused(fusion, backend, own, neighbour, self.input_weights, pools)
         return found if isinstance(found, str) else in_format_of(own, found)
 
 
@@ -89,7 +91,15 @@ def _define_node(inputs: NodeInputs) -> tuple[Tensor, ...]:
     if sizes.weighted:
         x1, x2 = map(F.silu, _weighted(x1, x2, inputs.weights.input_weights, "down" if inputs.pools else "up"))
     wmf = blank(WMF, sizes.channels, sizes.channels // sizes.scanned, sizes.scans, sizes.states)
-    return run_layers(wmf, inputs, x1, x2)
+    return fused_node.run_layers(wmf, inputs, x1, x2)
 
 
-node.definitions["portable"] = _define_node
+def _define_weave2(inputs: Weave2Inputs) -> tuple[Tensor, ...]:
+    sizes, x1, x2 = inputs.sizes, inputs.own, inputs.neighbour
+    if sizes.weighted:
+        x1, x2 = _weighted(x1, x2, inputs.weights.input_weights, "down" if inputs.pools else "up")
+    wmf = blank(WMF2, sizes.channels, sizes.head_width, sizes.states, [1] * sizes.heads)
+    return fused_weave2.run_layers(wmf, inputs, x1, x2)
+
+
+node.definitions["portable"], weave2.definitions["portable"] = _define_node, _define_weave2

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from weave_fusion.modules.fused import Fusable
+from weave_fusion.modules.fused_weave2 import run_fused
 from weave_fusion.modules.layout import Device, as_map, channels_last, in_format_of, neck_norm
 from weave_fusion.modules.wmf import require_pair
 from weave_fusion.ops.checks import require_positive
@@ -60,7 +61,7 @@ class WMF2(Fusable):
         return in_format_of(x1, self._run(x1, x2))
 
     def _fused(self, backend: str, x1: Tensor, x2: Tensor) -> Tensor | str:
-        return "no"
+        return run_fused(self, backend, x1, x2)
 
     def _layer_by_layer(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = channels_last(x1), channels_last(x2)

@@ -1,5 +1,8 @@
 """A whole WMF node as one PyTorch operator. The modules' layers are its definition; this is a faster way to them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -31,7 +34,8 @@ __all__ = [
 ]
 
 
-def _check(inputs: NodeInputs) -> NodeInputs:
+def checked(inputs: Any, kept_floats: Callable[[Tensor, Any], int] = kept_floats) -> Any:
+    """The inputs of either kind of node, as its kernels want them."""
     own, neighbour, sizes = inputs.own, inputs.neighbour, inputs.sizes
     if own.shape[:2] != neighbour.shape[:2] or not (sizes.weighted or own.shape == neighbour.shape):
         raise ValueError(f"maps of shapes {list(own.shape)} and {list(neighbour.shape)} do not fit together")
@@ -45,24 +49,24 @@ def _check(inputs: NodeInputs) -> NodeInputs:
     )
 
 
-def _channels_last(x: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_map(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(x.shape, dtype=dtype, device=x.device, memory_format=torch.channels_last)
 
 
-def _allocate(inputs: NodeInputs) -> tuple[Tensor, Tensor, Tensor]:
-    columns = 3 * inputs.weights.skip.shape[1] if inputs.measures else 0
-    moments = inputs.own.new_empty((2, columns), dtype=torch.float32)
+def allocate_outputs(inputs: Any, normalised: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the moments of the channels that a BatchNorm normalises, and what the backward pass needs."""
+    moments = inputs.own.new_empty((2, normalised if inputs.measures else 0), dtype=torch.float32)
     recycles = moments.is_cpu and not isinstance(moments, FakeTensor) and inputs.kept
-    return _channels_last(inputs.own, inputs.dtype), moments, (recycled if recycles else moments.new_empty)(inputs.kept)
+    return empty_map(inputs.own, inputs.dtype), moments, (recycled if recycles else moments.new_empty)(inputs.kept)
 
 
 node = Operator(
     "node",
     NodeInputs,
     {"cpu": "weave_kernels.cpu.node", "triton": "weave_kernels.triton.node"},
-    _check,
-    _allocate,
+    checked,
+    lambda inputs: allocate_outputs(inputs, normalised=3 * inputs.weights.skip.shape[1]),
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, _: _channels_last(x, torch.float32),
+    allocate_gradient=lambda x, _: empty_map(x, torch.float32),
     saved=2,
 )

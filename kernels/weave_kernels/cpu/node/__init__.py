@@ -7,22 +7,24 @@ from torch import Tensor
 
 from weave_kernels.cpu import scan
 from weave_kernels.cpu.arguments import packed
+from weave_kernels.cpu.levels import resize_back
+from weave_kernels.cpu.matrices import right_of
 from weave_kernels.cpu.memory import blank_terms, empty, prefer_huge_pages
-from weave_kernels.cpu.node import entry, finish, projection, resize
+from weave_kernels.cpu.moments import settle
+from weave_kernels.cpu.node import entry, finish, projection
 from weave_kernels.cpu.node.call import Call, Images
 from weave_kernels.cpu.node.description import Partials
-from weave_kernels.cpu.node.moments import settle
 from weave_kernels.interface import NodeInputs, NodeWeights
 
 
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
     call, keeps = Call(inputs, moments, kept), kept.numel() > 0
-    layout, batch = call.layout, call.batch
+    node, layout, batch = call.node, call.layout, call.batch
     result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
     prefer_huge_pages(result)
     entry.enter(batch.tiles, batch.node, batch.kept, call.own, call.neighbour)
     if inputs.measures:
-        settle(1, batch.node, call.workers, 0, 1)
+        settle(2, node.tallies, call.workers, node.scanned, node.moments.in_mean, node.moments.in_variance)
     y = layout.projected.delta  # The scan writes each tile of y over the steps that it has just read.
     last_states = empty(layout.images, *call.A.shape)
     for part in call.parts:
@@ -31,7 +33,8 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
         rows = result[part.first :] if part.first else result
         finish.finish(part.tiles, part.node, part.kept, y, rows, keeps, True, not inputs.measures)
     if inputs.measures:
-        settle(1, batch.node, call.workers, 2, 2)
+        tallies = right_of(node.tallies, 2 * node.pitch)
+        settle(1, tallies, call.workers, node.scanned, node.moments.out_mean, node.moments.out_variance)
         finish.finish(batch.tiles, batch.node, batch.kept, y, result, keeps, False, True)
     if result is not out:
         out.copy_(result)
@@ -55,15 +58,14 @@ def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tenso
         dconv = work["dy"]  # The scan has read it.
         projection.project_back(part.segments, part.node, call.layout.projected, work["du"], work["dBC"], dconv, own)
         projection.convolve_back(part.segments, part.node, part.kept, dconv, dentered, own)
-    is_resized = inputs.pools or dneighbour.shape != down.shape
-    dresized = work["dresized"].data if is_resized else dneighbour
+    dresized = work["dresized"].data if node.levels.resizes else dneighbour
     prefer_huge_pages(down, dneighbour)
     entry.enter_back(
         batch.tiles, batch.node, batch.kept, call.own, call.neighbour, work["dentered"], work["dnormed"],
         down, dresized, partials,
     )  # fmt: skip
-    if is_resized:
-        resize.resize_back(node.batch, batch.node, call.neighbour, dresized, dneighbour)
+    if node.levels.resizes:
+        resize_back(node.batch, node.levels, call.neighbour, dresized, dneighbour)
 
     totals = NodeWeights(*torch.sum(terms, 0, out=dweights).split_with_sizes([x.numel() for x in inputs.weights]))
     for total, each in ((totals.A_log, dA * call.A), (totals.skip, dskip), (totals.dt_bias, dbias)):

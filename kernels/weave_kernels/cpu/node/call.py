@@ -10,11 +10,13 @@ from weave_kernels.cpu import scan
 from weave_kernels.cpu.arguments import packed
 from weave_kernels.cpu.depthwise import count_segments
 from weave_kernels.cpu.launch import ceil_div, round_up
-from weave_kernels.cpu.matrices import Matrix, below
-from weave_kernels.cpu.memory import empty, floats
+from weave_kernels.cpu.levels import Levels
+from weave_kernels.cpu.matrices import NOWHERE, Matrix, below
+from weave_kernels.cpu.memory import floats
+from weave_kernels.cpu.moments import blank_tallies
 from weave_kernels.cpu.node import projection
 from weave_kernels.cpu.node.description import PIXELS, Kept, Node
-from weave_kernels.cpu.node.layout import NOWHERE, plan
+from weave_kernels.cpu.node.layout import plan
 from weave_kernels.cpu.simd import LANES
 from weave_kernels.cpu.tiles import Strided
 from weave_kernels.interface import Moments, NodeInputs, NodeWeights
@@ -38,10 +40,11 @@ class Call:
         self.workers, self.tokens_per_image = torch.get_num_threads(), 2 * height * width
         tallies = inputs.measures and not is_backward
         self.node = Node(
-            batch=batch, height=height, width=width, pitch=pitch, pools=inputs.pools, **sizes._asdict(),
-            neighbour_height=inputs.neighbour.shape[2], neighbour_width=inputs.neighbour.shape[3],
+            batch=batch, height=height, width=width, channels=sizes.channels, scanned=sizes.scanned, scans=sizes.scans,
+            states=sizes.states, rank=sizes.rank, pitch=pitch,
+            levels=Levels.of(inputs.own, inputs.neighbour, inputs.pools, sizes.weighted),
             weights=packed(weights), moments=Moments(*floats(inputs.moments_in_use(moments))), epsilons=inputs.epsilons,
-            tallies=Matrix(empty(3 * self.workers, 3 * pitch).zero_(), 3 * pitch) if tallies else NOWHERE,
+            tallies=blank_tallies(self.workers, 3 * pitch) if tallies else NOWHERE,
         )  # fmt: skip
         self.own, self.neighbour = floats((inputs.own, inputs.neighbour))
         self.layout = plan(sizes, batch, height * width, kept, is_backward)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from weave_kernels.cpu.levels import Levels
 from weave_kernels.cpu.matrices import Matrix
 from weave_kernels.cpu.norms import BatchNorm, batch_norm
 from weave_kernels.cpu.simd import Pointer, inline, subroutine
@@ -15,20 +16,17 @@ class Node(NamedTuple):
     batch: int
     height: int
     width: int
-    neighbour_height: int
-    neighbour_width: int
     channels: int
     scanned: int
     scans: int
     states: int
     rank: int
     pitch: int  # The scanned channels with their padding.
-    weighted: bool
-    pools: bool
+    levels: Levels
     weights: NodeWeights
     moments: Moments
     epsilons: Epsilons
-    tallies: Matrix  # Of pitch 0, unless the moments are to be measured.
+    tallies: Matrix  # Of the scan's input, its gate and out_proj's output. Pitch 0 if the moments are not measured.
 
 
 class Kept(NamedTuple):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from weave_kernels.cpu.functions import silu, silu_slope
 from weave_kernels.cpu.launch import Share, kernel
+from weave_kernels.cpu.levels import input_weights, input_weights_back, read_neighbour
 from weave_kernels.cpu.matrices import (
     Matrix,
     add_outer_products,
@@ -20,9 +21,8 @@ from weave_kernels.cpu.matrices import (
     transposed,
     unpad,
 )
+from weave_kernels.cpu.moments import tally
 from weave_kernels.cpu.node.description import TOKENS, Kept, Node, Partials, entry_norm, own_row, tile_of_pixels
-from weave_kernels.cpu.node.moments import tally
-from weave_kernels.cpu.node.resize import read_resized
 from weave_kernels.cpu.norms import (
     LayerNorm,
     gather_sums,
@@ -34,24 +34,19 @@ from weave_kernels.cpu.norms import (
 )
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
-from weave_kernels.interface import WEIGHT_SUM_EPSILON
 
 
 class _Inputs(NamedTuple):
     raw: Matrix
     normed: Matrix
     norm: LayerNorm
-    weights: Pointer  # The two normalised weights, then the sum that they were divided by.
+    weights: Pointer
 
 
 @subroutine
 def _inputs(arena: Pointer, node: Node) -> _Inputs:
-    given, weights = node.weights, zeros(arena, 3)
-    if node.weighted:
-        learned: Pointer = given.input_weights
-        first, second = max(learned[0], 0.0), max(learned[1], 0.0)
-        weights[2] = first + second + WEIGHT_SUM_EPSILON
-        weights[0], weights[1] = first / weights[2], second / weights[2]
+    given = node.weights
+    weights = input_weights(arena, node.levels, given.input_weights)
     norm = layer_norm(arena, given.norm_gain, given.norm_shift, node.channels, node.epsilons.norm, TOKENS)
     return _Inputs(blank(arena, TOKENS, node.channels), blank(arena, TOKENS, node.channels), norm, weights)
 
@@ -65,18 +60,15 @@ def _every_other(x: Matrix, half: int) -> Matrix:
 def _read(inputs: _Inputs, node: Node, own: Pointer, neighbour: Pointer, first: int, count: int) -> None:
     raw, channels = inputs.raw, node.channels
     copy_rows(_every_other(raw, 0), Matrix(own + first * channels, channels), count, channels)
-    if node.pools or node.neighbour_height != node.height or node.neighbour_width != node.width:
-        read_resized(raw.data + raw.pitch, 2 * raw.pitch, node, neighbour, first, count)
-    else:
-        copy_rows(_every_other(raw, 1), Matrix(neighbour + first * channels, channels), count, channels)
-    if node.weighted:
+    read_neighbour(_every_other(raw, 1), node.levels, neighbour, first, count)
+    if node.levels.weighted:
         own_weight, neighbour_weight = inputs.weights[0], inputs.weights[1]
         for column in range(0, channels, LANES):
             for row in range(0, 2 * count, 2):
                 x1, x2 = silu(get(raw, row, column) * own_weight), silu(get(raw, row + 1, column) * neighbour_weight)
                 put(inputs.normed, row, column, x1)
                 put(inputs.normed, row + 1, column, x2)
-    normalise(inputs.normed, inputs.normed if node.weighted else raw, 2 * count, inputs.norm)
+    normalise(inputs.normed, inputs.normed if node.levels.weighted else raw, 2 * count, inputs.norm)
 
 
 @kernel
@@ -95,7 +87,7 @@ def enter(share: Share, node: Node, kept: Kept, own: Pointer, neighbour: Pointer
         multiply(entered, nothing, inputs.normed, content, 2 * count, scanned)
         multiply(right_of(entered, node.pitch), nothing, inputs.normed, gate, 2 * count, scanned)
         if node.tallies.pitch:
-            tally(node, share.worker, 0, entered, 2 * count)
+            tally(node.tallies, share.worker, entered, 2 * count)
         copy_rows(below(kept.passed, 2 * first), right_of(inputs.normed, scanned), 2 * count, node.channels - scanned)
 
 
@@ -109,17 +101,6 @@ def _weigh_back(d: Matrix, raw: Matrix, count: int, weight: float, dweight: Poin
             total += dweighted * x
             put(d, row, column, dweighted * weight)
     dweight[0] = load(dweight, 0) + total
-
-
-@subroutine
-def _store_weight_gradients(target: Pointer, node: Node, weights: Pointer, lanes: Pointer) -> None:
-    first = second = 0.0
-    for lane in range(LANES):
-        first, second = first + lanes[lane], second + lanes[LANES + lane]
-    for index, (direct, other) in enumerate(((first, second), (second, first))):
-        # Not `direct * (1 - weight)`, which loses its digits where one weight is nearly all.
-        slope = (direct - other) * weights[1 - index] + direct * WEIGHT_SUM_EPSILON / weights[2]
-        target[index] = slope / weights[2] if node.weights.input_weights[index] > 0 else 0.0
 
 
 @kernel
@@ -167,7 +148,7 @@ def enter_back(
         copy_rows(right_of(d, scanned), right_of(below(dnormed, 2 * first), scanned), 2 * count, channels - scanned)
         normalise_back(d, 2 * count, inputs.norm)
         for half, target in enumerate((down, dresized)):
-            if node.weighted:
+            if node.levels.weighted:
                 _weigh_back(
                     _every_other(d, half),
                     _every_other(inputs.raw, half),
@@ -178,5 +159,5 @@ def enter_back(
             unpad(target + first * channels, _every_other(d, half), count, channels)
     unpad(of.in_proj + mine, dweight, 2 * scanned, scanned)
     store_sums(of.norm_gain + mine, of.norm_shift + mine, inputs.norm.sums, channels)
-    if node.weighted:
-        _store_weight_gradients(of.input_weights + mine, node, inputs.weights, dinput_weights)
+    if node.levels.weighted:
+        input_weights_back(of.input_weights + mine, node.weights.input_weights, inputs.weights, dinput_weights)

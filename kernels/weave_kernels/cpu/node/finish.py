@@ -14,6 +14,7 @@ from weave_kernels.cpu.matrices import (
     copy_rows,
     fetch,
     get,
+    in_pairs,
     multiply,
     multiply_and_fetch,
     padded,
@@ -22,6 +23,7 @@ from weave_kernels.cpu.matrices import (
     transposed,
     unpad,
 )
+from weave_kernels.cpu.moments import tally
 from weave_kernels.cpu.node.description import (
     PIXELS,
     TOKENS,
@@ -33,7 +35,6 @@ from weave_kernels.cpu.node.description import (
     own_row,
     tile_of_pixels,
 )
-from weave_kernels.cpu.node.moments import tally
 from weave_kernels.cpu.norms import (
     BatchNorm,
     LayerNorm,
@@ -47,7 +48,7 @@ from weave_kernels.cpu.norms import (
     store_sums,
 )
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, inline, subroutine
+from weave_kernels.cpu.simd import LANES, Pointer, subroutine
 from weave_kernels.cpu.tiles import transpose
 
 
@@ -79,12 +80,6 @@ def _apply(gate: _Gate, y: Matrix, raw_z: Matrix, tokens: int) -> None:
 def _join(joined: Matrix, projected: Matrix, passed: Matrix, tokens: int, node: Node, norm: BatchNorm) -> None:
     rescale(joined, projected, tokens, norm)
     copy_rows(right_of(joined, node.scanned), passed, tokens, node.channels - node.scanned)
-
-
-@inline
-def _by_pixel(x: Matrix) -> Matrix:
-    """De-weaving and concatenating is only a matter of reading two rows as one."""
-    return Matrix(x.data, 2 * x.pitch)
 
 
 @kernel
@@ -134,10 +129,10 @@ def finish(
             _apply(gate, y, right_of(below(kept.entered, 2 * first), node.pitch), 2 * count)
             multiply(projected, nothing, gate.gated, out_proj, 2 * count, scanned)
             if node.tallies.pitch:
-                tally(node, share.worker, 2, projected, 2 * count)
+                tally(right_of(node.tallies, 2 * node.pitch), share.worker, projected, 2 * count)
         if mixes:
             _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
-            multiply(mixed, bias, _by_pixel(joined), mix, count, 2 * joined.pitch)
+            multiply(mixed, bias, in_pairs(joined), mix, count, 2 * joined.pitch)
             for index in range(0, count * mixed.pitch, LANES):
                 put(result, 0, index, gelu(get(mixed, 0, index)))
             unpad(out + first * channels, result, count, channels)
@@ -166,10 +161,10 @@ def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matri
         projected = below(kept.projected, 2 * first)
         _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
         add_column_sums(dbias, d, count, channels)
-        add_outer_products(_by_pixel(dmix), d, _by_pixel(joined), count, channels)
-        read = (Matrix(dout, channels), kept.mixed, _by_pixel(kept.projected), _by_pixel(kept.passed))
-        target = _by_pixel(below(djoined, 2 * first))
-        multiply_and_fetch(target, nothing, d, _by_pixel(mix), count, channels, read, first + PIXELS)
+        add_outer_products(in_pairs(dmix), d, in_pairs(joined), count, channels)
+        read = (Matrix(dout, channels), kept.mixed, in_pairs(kept.projected), in_pairs(kept.passed))
+        target = in_pairs(below(djoined, 2 * first))
+        multiply_and_fetch(target, nothing, d, in_pairs(mix), count, channels, read, first + PIXELS)
         add_rescale_sums(below(djoined, 2 * first), projected, 2 * count, norm)
     unpad(of.mix + mine, dmix, 2 * channels, channels)
     unpad(of.mix_bias + mine, dbias, 1, channels)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from weave_kernels.cpu.launch import ceil_div, round_up
-from weave_kernels.cpu.matrices import Matrix, lay_out
+from weave_kernels.cpu.matrices import NOWHERE, Matrix, lay_out
 from weave_kernels.cpu.node.description import Kept
 from weave_kernels.cpu.node.projection import Projected
 from weave_kernels.cpu.scan import split_channels
@@ -15,7 +15,6 @@ from weave_kernels.cpu.simd import LANES
 from weave_kernels.interface import NodeSizes, checkpoint_floats, plane_shapes
 
 CACHED_FLOATS = 4 << 20  # What a last-level cache can be expected to hold.
-NOWHERE = Matrix(None, 0)
 
 
 class Layout(NamedTuple):

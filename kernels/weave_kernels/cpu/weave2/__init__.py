@@ -1,0 +1,91 @@
+"""A fused WMF2 node on the CPU: `entry`, the scan, `context` and `conv`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from weave_kernels.cpu.arguments import packed
+from weave_kernels.cpu.depthwise import count_segments
+from weave_kernels.cpu.levels import Levels, resize_back
+from weave_kernels.cpu.matrices import NOWHERE, Matrix, lay_out
+from weave_kernels.cpu.memory import blank_terms, floats, prefer_huge_pages
+from weave_kernels.cpu.moments import blank_tallies, settle
+from weave_kernels.cpu.simd import LANES
+from weave_kernels.cpu.weave2 import context, conv, entry, scan
+from weave_kernels.cpu.weave2.description import Node, Planes, Terms
+from weave_kernels.interface import Weave2Inputs, Weave2Moments, Weave2Weights, ceil_div, weave2_planes
+
+_plane_shapes = lru_cache(weave2_planes)
+
+
+class _Call:
+    """What the forward and the backward pass have in common."""
+
+    def __init__(self, inputs: Weave2Inputs, moments: Tensor) -> None:
+        (batch, _, height, width), sizes = inputs.own.shape, inputs.sizes
+        self.sizes, self.shapes = sizes, _plane_shapes(sizes, batch, height, width, LANES)
+        self.own, self.neighbour = floats((inputs.own, inputs.neighbour))
+        self.levels = Levels.of(inputs.own, inputs.neighbour, inputs.pools, sizes.weighted)
+        self.moments = Weave2Moments(*(moments if inputs.measures else floats(inputs.running)))
+        self.node = packed(Node(
+            self.levels, sizes.heads, sizes.head_width, sizes.states, sizes.scanned, sizes.projected - sizes.heads,
+            Weave2Weights(*floats(inputs.weights)), self.moments, inputs.norm_epsilon, inputs.bn_epsilon,
+        ))  # fmt: skip
+        rows, columns = ceil_div(height, 2), ceil_div(width, 2)
+        self.cell_segments, self.segments = count_segments(batch, rows, columns), count_segments(batch, height, width)
+        self.scans, self.tokens_per_image = 2 * batch * sizes.heads, 2 * rows * columns
+
+
+def weave2_forward(inputs: Weave2Inputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
+    call = _Call(inputs, moments)
+    node, shapes = call.node, call.shapes
+    if inputs.kept:
+        work = lay_out(shapes, kept) | lay_out({"rectified": shapes["summed"]})
+    else:
+        work = lay_out(
+            {name: shapes[name] for name in ("activated", "scans", "summed")} | {"rectified": shapes["summed"]}
+        )
+    planes, rectified = packed(Planes(*[work.get(name, NOWHERE) for name in Planes._fields])), work["rectified"]
+    result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    prefer_huge_pages(result)
+    entry.enter(call.cell_segments, node, planes, call.own, call.neighbour)
+    scan.forward(call.scans, node, planes, call.tokens_per_image)
+    context.add_context(call.cell_segments, node, planes, rectified)
+    if inputs.measures:
+        tallies = blank_tallies(workers := torch.get_num_threads(), rectified.pitch)
+        conv.finish(call.segments, node, planes, rectified, tallies, result)
+        settle(1, tallies, workers, call.sizes.channels, *call.moments)
+    conv.finish(call.segments, node, planes, NOWHERE if inputs.measures else rectified, NOWHERE, result)
+    if result is not out:
+        out.copy_(result)
+
+
+def weave2_backward(
+    inputs: Weave2Inputs, moments: Tensor, kept: Tensor, dout: Tensor, gradients: Sequence[Tensor]
+) -> None:
+    call, (down, dneighbour, dweights) = _Call(inputs, moments), gradients
+    node, shapes, sizes, planes = call.node, call.shapes, call.sizes, packed(Planes(**lay_out(call.shapes, kept)))
+    (pixels, _), (tokens, _), workers = shapes["summed"], shapes["scans"], torch.get_num_threads()
+    dconvolved, dsummed, dactivated, *of_scans = lay_out({
+        "dconvolved": shapes["summed"], "dsummed": shapes["summed"], "dactivated": shapes["projected"],
+        "du": shapes["scans"], "dBC": (tokens, 4 * sizes.heads * sizes.states), "ddt": (2 * sizes.heads, tokens),
+    }).values()  # fmt: skip
+    rows, places = blank_terms(inputs.weights, workers)
+    terms, scans = packed(Terms(Weave2Weights._make(places), rows.shape[1], workers)), scan.ScanGradients(*of_scans)
+    given = Matrix(dout.contiguous(memory_format=torch.channels_last).float(), sizes.channels)
+    dresized = dconvolved.data if call.levels.resizes else dneighbour
+    prefer_huge_pages(down, dneighbour)
+
+    conv.sum_for_norm(call.segments, node, planes, given, terms)
+    conv.mix_back(call.segments, node, planes, given, 1 / pixels if inputs.measures else 0.0, dconvolved, terms)
+    conv.convolve_back(call.segments, node, planes, given, dconvolved, dsummed, terms)
+    context.context_back(call.cell_segments, node, planes, dsummed, dactivated, terms)
+    scan.backward(call.scans, node, planes, call.tokens_per_image, dactivated, scans)
+    entry.enter_back(
+        call.cell_segments, node, planes, call.own, call.neighbour, dsummed, dactivated, scans, down, dresized, terms
+    )
+    if call.levels.resizes:
+        resize_back(len(down), call.levels, call.neighbour, dresized, dneighbour)
+    torch.sum(rows, 0, out=dweights)

@@ -1,0 +1,124 @@
+"""The separable convolution and its BatchNorm, beside the identity path. An item is a segment of a row of pixels."""
+
+from weave_kernels.cpu.depthwise import SEGMENT, add_tap_sums, blank_window, convolve, mirrored, read_window, segment
+from weave_kernels.cpu.functions import sigmoid
+from weave_kernels.cpu.launch import Share, kernel
+from weave_kernels.cpu.matrices import (
+    Matrix,
+    add_outer_products,
+    below,
+    blank,
+    copy_rows,
+    get,
+    multiply,
+    multiply_and_fetch,
+    padded,
+    put,
+    transposed,
+    unpad,
+)
+from weave_kernels.cpu.moments import tally
+from weave_kernels.cpu.norms import (
+    BatchNorm,
+    add_rescale_sums,
+    batch_norm,
+    gather_sums,
+    rescale,
+    rescale_back,
+    store_sums,
+)
+from weave_kernels.cpu.runtime import zeros
+from weave_kernels.cpu.simd import LANES, Pointer, subroutine
+from weave_kernels.cpu.tiles import load_some, store_some, transpose
+from weave_kernels.cpu.weave2.description import Node, Planes, Terms
+
+
+@subroutine
+def _norm(arena: Pointer, node: Node) -> BatchNorm:
+    weights, (mean, variance) = node.weights, node.moments
+    return batch_norm(arena, weights.bn_gain, weights.bn_shift, mean, variance, node.levels.channels, node.bn_epsilon)
+
+
+@kernel
+def finish(share: Share, node: Node, planes: Planes, rectified: Matrix, tallies: Matrix, out: Pointer) -> None:
+    """With the batch's own moments it is two launches: one with `tallies`, then one without `rectified`."""
+    arena, channels = share.arena, node.levels.channels
+    taps, pointwise = (
+        transposed(arena, node.weights.depthwise, channels, 9),
+        transposed(arena, node.weights.pointwise, channels, channels),
+    )
+    norm, window, nothing = _norm(arena, node), blank_window(arena, channels), Matrix(zeros(arena, taps.pitch), 0)
+    convolved = normed = blank(arena, SEGMENT, channels)
+    mixed = blank(arena, SEGMENT, channels)
+    for item in range(share.first, share.stop):
+        at = segment(item, node.levels.height, node.levels.width)
+        if planes.mixed.pitch:
+            convolved, mixed = below(planes.convolved, at.first), below(planes.mixed, at.first)
+        if rectified.pitch:
+            read_window(window, rectified, at)
+            convolve(convolved, window, taps, nothing, at.tokens)
+            multiply(mixed, nothing, convolved, pointwise, at.tokens, channels)
+        if tallies.pitch:
+            tally(tallies, share.worker, mixed, at.tokens)
+            continue
+        rescale(normed, mixed, at.tokens, norm)
+        for pixel in range(at.tokens):
+            for column in range(0, channels, LANES):
+                total = get(planes.summed, at.first + pixel, column) + get(normed, pixel, column)
+                store_some(out, (at.first + pixel) * channels + column, channels - column, total)
+
+
+@kernel
+def sum_for_norm(share: Share, node: Node, planes: Planes, dout: Matrix, terms: Terms) -> None:
+    channels, mine = node.levels.channels, share.worker * terms.stride
+    norm, d = _norm(share.arena, node), blank(share.arena, SEGMENT, channels)
+    for item in range(share.first, share.stop):
+        at = segment(item, node.levels.height, node.levels.width)
+        copy_rows(d, below(dout, at.first), at.tokens, channels)
+        add_rescale_sums(d, below(planes.mixed, at.first), at.tokens, norm)
+    store_sums(terms.of.bn_gain + mine, terms.of.bn_shift + mine, norm.sums, channels)
+
+
+@kernel
+def mix_back(
+    share: Share, node: Node, planes: Planes, dout: Matrix, part: float, dconvolved: Matrix, terms: Terms
+) -> None:
+    """`part` is one pixel's weight in the moments."""
+    arena, channels = share.arena, node.levels.channels
+    norm, d, nothing = _norm(arena, node), blank(arena, SEGMENT, channels), Matrix(zeros(arena, dconvolved.pitch), 0)
+    gather_sums(norm, terms.of.bn_gain, terms.of.bn_shift, terms.workers, terms.stride)
+    pointwise, dpointwise = padded(arena, node.weights.pointwise, channels, channels), blank(arena, channels, channels)
+    for item in range(share.first, share.stop):
+        at = segment(item, node.levels.height, node.levels.width)
+        copy_rows(d, below(dout, at.first), at.tokens, channels)
+        rescale_back(d, d, below(planes.mixed, at.first), at.tokens, norm, part)
+        add_outer_products(dpointwise, d, below(planes.convolved, at.first), at.tokens, channels)
+        read, later = (dout, planes.mixed, planes.convolved), at.first + at.tokens
+        multiply_and_fetch(below(dconvolved, at.first), nothing, d, pointwise, at.tokens, channels, read, later)
+    unpad(terms.of.pointwise + share.worker * terms.stride, dpointwise, channels, channels)
+
+
+@kernel
+def convolve_back(
+    share: Share, node: Node, planes: Planes, dout: Matrix, dconvolved: Matrix, dsummed: Matrix, terms: Terms
+) -> None:
+    arena, channels = share.arena, node.levels.channels
+    taps, dtaps = mirrored(transposed(arena, node.weights.depthwise, channels, 9)), blank(arena, 9, channels)
+    window, nothing = blank_window(arena, channels), blank(arena, 1, channels)
+    d, rectified = blank(arena, SEGMENT, channels), blank(arena, SEGMENT, channels)
+    for item in range(share.first, share.stop):
+        at = segment(item, node.levels.height, node.levels.width)
+        read_window(window, dconvolved, at)
+        convolve(d, window, taps, nothing, at.tokens)
+        for row in range(at.tokens):
+            pixel = at.first + row
+            for column in range(0, channels, LANES):
+                x, direct = (
+                    get(planes.summed, pixel, column),
+                    load_some(dout.data, pixel * channels + column, channels - column),
+                )
+                gate = sigmoid(x)
+                put(rectified, row, column, x * gate)
+                put(dsummed, pixel, column, direct + get(d, row, column) * (gate + x * gate * (1.0 - gate)))
+        add_tap_sums(dtaps, rectified, window, at.tokens)
+    transpose(terms.of.depthwise + share.worker * terms.stride, 9, dtaps.data, dtaps.pitch, 9, channels)
