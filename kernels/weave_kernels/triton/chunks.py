@@ -14,7 +14,15 @@ import triton
 import triton.language as tl
 
 from weave_kernels.triton.functions import LOG2_E, below, sigmoid, softplus
-from weave_kernels.triton.lanes import LANES, STATES_IN_A_LANE, over_channels, over_states, own_states, spread, summed_state
+from weave_kernels.triton.lanes import (
+    LANES,
+    STATES_IN_A_LANE,
+    over_channels,
+    over_states,
+    own_states,
+    spread,
+    summed_state,
+)
 
 
 CARRIED_STATES = tl.constexpr(8)  # By one program.
@@ -120,7 +128,9 @@ def _store_coupling(
     """This block of channels' term of dB or dC."""
     n, is_first = summed_state(layout.team)
     first = table + (((at.first_row * layout.groups + at.group) * layout.blocks + at.block) * layout.pitch + n)
-    tl.store(first + token * (layout.groups * layout.blocks * layout.pitch), value, is_first & (n < layout.states) & live)
+    tl.store(
+        first + token * (layout.groups * layout.blocks * layout.pitch), value, is_first & (n < layout.states) & live
+    )
 
 
 @triton.jit

@@ -117,7 +117,10 @@ def settle(
     for first in range(0, rows, _SETTLED_ROWS):
         row = first + tl.arange(0, _SETTLED_ROWS)[:, None]
         tally, inside = tallies + row.to(tl.int64) * (2 * columns + 1), (row < rows) & real
-        count, gap = tl.load(tally + 2 * columns + 0 * column, inside, 0.0), tl.load(tally + column, inside, 0.0) - centre
+        count, gap = (
+            tl.load(tally + 2 * columns + 0 * column, inside, 0.0),
+            tl.load(tally + column, inside, 0.0) - centre,
+        )
         inverse = tl.load(tally + columns + column, inside, 1.0)
         squares += tl.where(count > 0, count * (1 / (inverse * inverse) - epsilon + gap * gap), 0.0)
         gaps, counts = gaps + count * gap, counts + count

@@ -11,7 +11,7 @@ from weave_kernels.triton.launch import Buffer, Plan
 
 _TILE = tl.constexpr(4096)
 _FEW_COLUMNS, _MANY_COLUMNS = tl.constexpr(8), tl.constexpr(64)
-_LONG = tl.constexpr(2048)  # A sum of up to so many columns is split finely, so that it still has many programs.
+_LONG = tl.constexpr(2048)  # A tall sum of up to so many columns is split finely, so that it still has many programs.
 
 
 class Sum(NamedTuple):
@@ -27,9 +27,13 @@ def new_sum(plan: Plan, rows: int, columns: int, target: Buffer) -> Sum:
 
 def describe_sums(sums: Sequence[Sum]) -> tuple[int, tuple[Any, ...]]:
     """The number of programs, and the argument of `add_up`."""
-    counts = [ceil_div(x.columns, (_FEW_COLUMNS if x.columns <= _LONG.value else _MANY_COLUMNS).value) for x in sums]
-    # Triton specialises the integers in a tuple, on being 1 and on being a multiple of 16. `2 * rows + 1` is neither.
-    return sum(counts), tuple(y for x in sums for y in (x.terms, x.target, 2 * x.rows + 1, tl.constexpr(x.columns)))
+    programs, described = 0, list[Any]()
+    for terms, rows, columns, target in sums:
+        # Triton specialises the integers in a tuple, on being 1 and on being a multiple of 16. These are neither.
+        described += [terms, target, 2 * programs + 3, 2 * rows + 3, 2 * columns + 3]
+        is_tall = rows > _TILE.value // _MANY_COLUMNS.value and columns <= _LONG.value
+        programs += ceil_div(columns, (_FEW_COLUMNS if is_tall else _MANY_COLUMNS).value)
+    return programs, tuple(described)
 
 
 def add_all(plan: Plan, sums: Sequence[Sum]) -> None:
@@ -51,15 +55,16 @@ def _add_columns(
 
 @triton.jit
 def add_up(program: tl.tensor, sums: tl.tuple) -> None:
-    source, target, rows, count, block = sums[0], sums[1], sums[2], program * 0 + sums[3], program
-    for i in tl.static_range(4, len(sums), 4):
-        program -= tl.cdiv(sums[i - 1], _FEW_COLUMNS if sums[i - 1] <= _LONG else _MANY_COLUMNS)
-        if program >= 0:
-            source, target, rows, count, block = sums[i], sums[i + 1], sums[i + 2], program * 0 + sums[i + 3], program
-    if count <= _LONG:
-        _add_columns(source, target, rows // 2, count, block, _FEW_COLUMNS)
+    terms, target, first, rows, columns = sums[0], sums[1], sums[2], sums[3], sums[4]
+    odd = 2 * program + 3
+    for i in tl.static_range(5, len(sums), 5):
+        if odd >= sums[i + 2]:
+            terms, target, first, rows, columns = sums[i], sums[i + 1], sums[i + 2], sums[i + 3], sums[i + 4]
+    block, rows, columns = (odd - first) // 2, rows // 2 - 1, columns // 2 - 1
+    if rows > _TILE // _MANY_COLUMNS and columns <= _LONG:
+        _add_columns(terms, target, rows, columns, block, _FEW_COLUMNS)
     else:
-        _add_columns(source, target, rows // 2, count, block, _MANY_COLUMNS)
+        _add_columns(terms, target, rows, columns, block, _MANY_COLUMNS)
 
 
 @triton.jit

@@ -11,11 +11,22 @@ from weave_fusion.modules.layout import ChannelNorm
 from weave_fusion.modules.ss2d import SS2D, PartialSS2D
 from weave_fusion.ops import backends
 from weave_fusion.ops.checks import is_autocasting
-from weave_fusion.ops.node import Epsilons, GpuOptions, Moments, NodeInputs, NodeSizes, NodeWeights, kept_floats, misfit, node
+from weave_fusion.ops.node import (
+    Epsilons,
+    GpuOptions,
+    Moments,
+    NodeInputs,
+    NodeSizes,
+    NodeWeights,
+    kept_floats,
+    misfit,
+    node,
+)
 from weave_fusion.ops.operators import is_observed
 
 _MOST_PIXELS_ON_A_GPU = 2**29  # Tokens are counted in 32 bits.
 _ON_THE_CPU = GpuOptions()
+BATCH_NORM = Plain(nn.BatchNorm2d, track_running_stats=True)
 _SYNC_BATCH_NORM = Plain(nn.SyncBatchNorm, track_running_stats=True)
 
 
@@ -28,18 +39,18 @@ class _NeedsItsKernels(RuntimeError):
     """The operator's definition sees only this process's batch."""
 
 
-_BATCH_NORM = _EitherBatchNorm(nn.BatchNorm2d, track_running_stats=True)
+_EITHER_NORM = _EitherBatchNorm(nn.BatchNorm2d, track_running_stats=True)
 _WIRING = Wiring(
     {
         "scan": Plain(PartialSS2D),
         "scan.norm": Plain(ChannelNorm),
         "scan.ss2d": Plain(SS2D),
         "scan.ss2d.in_proj": plain_conv(1, bias=None),
-        "scan.ss2d.in_bn": _BATCH_NORM,
+        "scan.ss2d.in_bn": _EITHER_NORM,
         "scan.ss2d.conv": plain_conv(3),
         "scan.ss2d.out_norm": Plain(ChannelNorm),
         "scan.ss2d.out_proj": plain_conv(1, bias=None),
-        "scan.ss2d.out_bn": _BATCH_NORM,
+        "scan.ss2d.out_bn": _EITHER_NORM,
         "mix": plain_conv(1),
     },
     norm_gain="scan.norm.weight",
@@ -79,7 +90,9 @@ def run_fused(
     wmf: Any, backend: str, own: Tensor, neighbour: Tensor, input_weights: Tensor | None = None, pools: bool = False
 ) -> Tensor | str:
     """The channels-last output, or why only the layers will do. With `input_weights`, a whole node's output."""
-    if backend == "triton" and (max(own.numel(), neighbour.numel()) > _MOST_PIXELS_ON_A_GPU * own.shape[1] or torch.version.hip):
+    if backend == "triton" and (
+        max(own.numel(), neighbour.numel()) > _MOST_PIXELS_ON_A_GPU * own.shape[1] or torch.version.hip
+    ):
         return f"the GPU's kernels take up to {_MOST_PIXELS_ON_A_GPU:,} pixels, on NVIDIA's cards"
     if isinstance(found := _WIRING.read(wmf), str):
         return found
@@ -102,11 +115,7 @@ def run_fused(
             return "SyncBatchNorm is fused only on a GPU, outside torch.compile, and within one group"
         gpu = gpu._replace(group=groups[0].group_name)
 
-    has_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in (own, neighbour, *weights)])  # noqa: C419
-    if has_gradient:  # The backward pass reads both maps. Those that the layers would not keep, a caller may overwrite.
-        neighbour = neighbour.clone(memory_format=torch.channels_last)
-        if not weights.input_weights.requires_grad:
-            own = own.clone(memory_format=torch.channels_last)
+    own, neighbour, has_gradient = kept_for_backward(own, neighbour, weights)
     kept = kept_floats(own, sizes, gpu.storage) if has_gradient or measures else 0
     inputs = NodeInputs(own, neighbour, weights, running, epsilons, pools, measures, kept, dtype, gpu)
     try:
@@ -115,8 +124,8 @@ def run_fused(
         return "its kernels cannot run"
     if measures and (gpu.in_batches is None or backends.backend_for(own) != backend):  # Or the kernels have tracked.
         batch, tokens = Moments.viewing(moments), _count_tokens(own)
-        _track(in_bn, batch.in_mean, batch.in_variance, tokens)
-        _track(out_bn, batch.out_mean, batch.out_variance, tokens)
+        track(in_bn, batch.in_mean, batch.in_variance, tokens)
+        track(out_bn, batch.out_mean, batch.out_variance, tokens)
     return out
 
 
@@ -138,11 +147,23 @@ def _gpu_options(own: Tensor, dtype: torch.dtype, in_bn: Any, out_bn: Any, runni
     return GpuOptions(storage, batches[0], batches[1], float(in_bn.momentum), float(out_bn.momentum))
 
 
+def kept_for_backward(own: Tensor, neighbour: Tensor, weights: Any) -> tuple[Tensor, Tensor, bool]:
+    """The two maps, and whether there is a backward pass to read them.
+
+    Those that the layers would not keep, a caller may overwrite, so they are copied.
+    """
+    if not (torch.is_grad_enabled() and any([x.requires_grad for x in (own, neighbour, *weights)])):  # noqa: C419
+        return own, neighbour, False
+    if not weights.input_weights.requires_grad:
+        own = own.clone(memory_format=torch.channels_last)
+    return own, neighbour.clone(memory_format=torch.channels_last), True
+
+
 def _count_tokens(own: Tensor) -> int:
     return 2 * own.shape[0] * own.shape[2] * own.shape[3]
 
 
-def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
+def track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
     for running, latest in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
         running.lerp_(latest.to(running.dtype), norm.momentum)
     norm.num_batches_tracked.add_(1)

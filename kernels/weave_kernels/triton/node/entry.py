@@ -84,7 +84,13 @@ def enter(
     tile, half = tl.program_id(0) // 2, tl.program_id(0) % 2
     pixel, live = tile_rows(tile, pixels, shape)
     maps, token = (own, neighbour, (height, width, source_height, source_width)), 2 * pixel + half
-    mean, inverse = row_moments(_activate, (maps, (pixel, live, half), w.input_weights, activated, resize), shape.channels, shape.norm_epsilon, shape)
+    mean, inverse = row_moments(
+        _activate,
+        (maps, (pixel, live, half), w.input_weights, activated, resize),
+        shape.channels,
+        shape.norm_epsilon,
+        shape,
+    )
     tl.store(spreads + 2 * token.to(tl.int64), mean, live)
     tl.store(spreads + 2 * token.to(tl.int64) + 1, inverse, live)
     tl.debug_barrier()
@@ -92,7 +98,9 @@ def enter(
     outputs: tl.constexpr = 2 * shape.scanned
     for first in range(0, outputs, 2 * BLOCK):
         output = block_from(first, 2 * BLOCK)
-        x = times(zeros(output, shape), _normed, normed, (w.in_proj, outputs, shape.scanned, shape.scanned), output, shape)
+        x = times(
+            zeros(output, shape), _normed, normed, (w.in_proj, outputs, shape.scanned, shape.scanned), output, shape
+        )
         x = write(entered, token, live, output, outputs, outputs, x)
         if tallies is not None:
             count = tl.minimum(pixels - tile * shape.rows, shape.rows)

@@ -192,7 +192,10 @@ def gate_back(
         token, live = tile_rows(tile, 2 * pixels, shape)
         d_plane, y_plane = (dy, token, live, S, S), (y, token, live, S, S)
         mean, inverse = row_moments(stored, y_plane, S, shape.out_norm_epsilon, shape)
-        norm, given = (w.out_norm_gain, w.out_norm_shift, mean, inverse), ((dnormed, projected, out_bn, token, live), sums)
+        norm, given = (
+            (w.out_norm_gain, w.out_norm_shift, mean, inverse),
+            ((dnormed, projected, out_bn, token, live), sums),
+        )
         term = (own_term(terms.out_proj, S * S), tile != tl.program_id(0), True)
         for first in tl.range(0, S, BLOCK, disable_licm=True):
             column = block_from(first)

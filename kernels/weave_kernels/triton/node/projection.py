@@ -115,11 +115,15 @@ def project(
             write(low + scan * shape.rank, token, live, ranks, shape.rank, shape.scans * shape.rank, steps)
             for first in range(0, S, BLOCK):
                 output = block_from(first)
-                x = times_block(zeros(output, shape), steps, ranks, (to_delta, S, shape.rank, shape.rank), output, shape)
+                x = times_block(
+                    zeros(output, shape), steps, ranks, (to_delta, S, shape.rank, shape.rank), output, shape
+                )
                 write(delta + scan * S, token, live, output, S, shape.scans * S, x)
             for first in range(0, pairs, BLOCK):
                 output = block_from(first)
-                x = times(zeros(output, shape), stored, (u, token, live, S, S), (to_couplings, pairs, S, S), output, shape)
+                x = times(
+                    zeros(output, shape), stored, (u, token, live, S, S), (to_couplings, pairs, S, S), output, shape
+                )
                 write(couplings + scan * pairs, token, live, output, pairs, shape.scans * pairs, x)
 
 
