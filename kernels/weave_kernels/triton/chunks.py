@@ -90,14 +90,46 @@ def _token(step: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
 
 
 @triton.jit
-def _channels_of(table: tl.tensor, token: tl.tensor, groups: tl.constexpr, at: _Place, layout: Layout) -> tl.tensor:
-    first = table + ((at.first_row * groups + at.group % groups) * layout.channels + at.channel)
-    return first + token * (groups * layout.channels)
+def _channels_of(table: tl.tensor, groups: tl.constexpr, at: _Place, layout: Layout) -> tl.tuple:
+    """A stream: each lane's address at the image's first token, the step to the next, and which lanes have one."""
+    first = table + (at.first_row * groups + at.group % groups) * layout.channels + at.channel
+    return first, groups * layout.channels, at.real
 
 
 @triton.jit
-def _load_channels(table: tl.tensor, token: tl.tensor, groups: tl.constexpr, at: _Place, layout: Layout) -> tl.tensor:
-    return tl.load(_channels_of(table, token, groups, at, layout), at.real, 0.0).to(tl.float32)
+def _coupling_of(table: tl.tensor, at: _Place, layout: Layout) -> tl.tuple:
+    """The stream of each lane's states of B or C."""
+    n = own_states(layout.team)
+    first = table + (at.first_row * layout.groups + at.group) * layout.pitch + n
+    return first, layout.groups * layout.pitch, below(n, layout.states, layout.team * STATES_IN_A_LANE)
+
+
+@triton.jit
+def _terms_of(table: tl.tensor, at: _Place, layout: Layout) -> tl.tuple:
+    """The stream of this block of channels' terms of dB or dC."""
+    n, is_first = summed_state(layout.team)
+    first = table + ((at.first_row * layout.groups + at.group) * layout.blocks + at.block) * layout.pitch + n
+    return first, layout.groups * layout.blocks * layout.pitch, is_first & (n < layout.states)
+
+
+@triton.jit
+def _streams(
+    u: tl.tensor, delta: tl.tensor, B: tl.tensor, C: tl.tensor, dy: tl.tensor, at: _Place, layout: Layout
+) -> tl.tuple:
+    return (
+        _channels_of(u, layout.u_groups, at, layout), _channels_of(delta, layout.groups, at, layout),
+        _coupling_of(B, at, layout), _coupling_of(C, at, layout), _channels_of(dy, layout.dy_groups, at, layout),
+    )  # fmt: skip
+
+
+@triton.jit
+def _load(stream: tl.tuple, token: tl.tensor) -> tl.tensor:
+    return tl.load(stream[0] + token * stream[1], stream[2], 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(stream: tl.tuple, token: tl.tuple, value: tl.tensor, adds: tl.constexpr = False) -> None:
+    _put(stream[0] + token[0] * stream[1], value, stream[2] & token[1], adds)
 
 
 @triton.jit
@@ -110,27 +142,6 @@ def _put(target: tl.tensor, value: tl.tensor, inside: tl.tensor, adds: tl.conste
 @triton.jit
 def _load_weight(table: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
     return tl.load(table + at.group * layout.channels + at.channel, at.real, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _load_coupling(table: tl.tensor, token: tl.tensor, at: _Place, layout: Layout) -> tl.tensor:
-    """Each lane's states of one token's B or C."""
-    n = own_states(layout.team)
-    first = table + ((at.first_row * layout.groups + at.group) * layout.pitch + n)
-    real = below(n, layout.states, layout.team * STATES_IN_A_LANE)
-    return tl.load(first + token * (layout.groups * layout.pitch), real, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _store_coupling(
-    table: tl.tensor, token: tl.tensor, value: tl.tensor, live: tl.tensor, at: _Place, layout: Layout
-) -> None:
-    """This block of channels' term of dB or dC."""
-    n, is_first = summed_state(layout.team)
-    first = table + (((at.first_row * layout.groups + at.group) * layout.blocks + at.block) * layout.pitch + n)
-    tl.store(
-        first + token * (layout.groups * layout.blocks * layout.pitch), value, is_first & (n < layout.states) & live
-    )
 
 
 @triton.jit
@@ -184,30 +195,28 @@ class _Token(NamedTuple):
 
 
 @triton.jit
-def _read(step: tl.tensor, live: tl.tensor, tables: tl.tuple, at: _Place, layout: Layout) -> _Token:
+def _read(step: tl.tensor, live: tl.tensor, streams: tl.tuple, at: _Place, layout: Layout) -> _Token:
     """What a kernel does not use of it is never loaded."""
-    u, delta, B, C, dy = tables
     token = _token(step, at, layout)
     return _Token(
-        token, live, _load_channels(u, token, layout.u_groups, at, layout),
-        _load_channels(delta, token, layout.groups, at, layout), _load_coupling(B, token, at, layout),
-        _load_coupling(C, token, at, layout), _load_channels(dy, token, layout.dy_groups, at, layout),
+        token, live, _load(streams[0], token), _load(streams[1], token), _load(streams[2], token),
+        _load(streams[3], token), _load(streams[4], token),
     )  # fmt: skip
 
 
 @triton.jit
-def _read_from(first: tl.tensor, count: tl.constexpr, tables: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
-    tokens = (_read(first, first < at.stop, tables, at, layout),)
+def _read_from(first: tl.tensor, count: tl.constexpr, streams: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
+    tokens = (_read(first, first < at.stop, streams, at, layout),)
     for i in tl.static_range(1, count):
-        tokens += (_read(tl.minimum(first + i, at.stop - 1), first + i < at.stop, tables, at, layout),)
+        tokens += (_read(tl.minimum(first + i, at.stop - 1), first + i < at.stop, streams, at, layout),)
     return tokens
 
 
 @triton.jit
-def _read_back_from(last: tl.tensor, count: tl.constexpr, tables: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
-    tokens = (_read(last, last >= at.start, tables, at, layout),)
+def _read_back_from(last: tl.tensor, count: tl.constexpr, streams: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
+    tokens = (_read(last, last >= at.start, streams, at, layout),)
     for i in tl.static_range(1, count):
-        tokens += (_read(tl.maximum(last - i, at.start), last - i >= at.start, tables, at, layout),)
+        tokens += (_read(tl.maximum(last - i, at.start), last - i >= at.start, streams, at, layout),)
     return tokens
 
 
@@ -252,13 +261,14 @@ def summarise(
     height: tl.int32, width: tl.int32, steps: tl.int32, chunks: tl.int32, layout: Layout,
 ) -> None:  # fmt: skip
     """Each chunk's sum of dt, and from the same decays its end state, or the gradient of its first state, or both."""
-    at, tables = _locate(height, width, steps, chunks, layout), (u, delta, B, C, u if dy is None else dy)
+    at = _locate(height, width, steps, chunks, layout)
+    streams = _streams(u, delta, B, C, u if dy is None else dy, at, layout)
     offset, rate = _load_weight(bias, at, layout), _load_rates(A, at, layout)
     h = [tl.zeros_like(part) for part in rate]
     g, kept = h, [part + 1 for part in h]
     total = tl.zeros_like(offset)
-    for first in tl.range(at.start, at.stop, _UNROLL, num_stages=1):
-        tokens = _read_from(first, _UNROLL, tables, at, layout)
+    for first in range(at.start, at.stop, _UNROLL):
+        tokens = _read_from(first, _UNROLL, streams, at, layout)
         for i in tl.static_range(_UNROLL):
             token = _Token(*tokens[i])
             dt = _step(token, offset, layout)
@@ -321,7 +331,7 @@ def carry(
     first = segment.to(tl.int64) * span
     stop = tl.minimum(first + span, chunks)
     h, total = tl.where(segment == 0, initial, 0.0), tl.zeros(segment.shape, tl.float32)
-    for index in tl.range(0, span, _UNROLL, num_stages=1):
+    for index in range(0, span, _UNROLL):
         summaries = _read_summaries(first + index, stop, tables, real, backwards, chunks, layout)
         for i in tl.static_range(_UNROLL):
             h, total = tl.exp2(summaries[i][2] * rate) * h + summaries[i][3], total + summaries[i][2]
@@ -330,7 +340,7 @@ def carry(
         h += tl.where(reaches, tl.exp2(total * rate) * tl.gather(h, tl.broadcast_to(earlier, h.shape), 0), 0.0)
         total += tl.where(reaches, tl.gather(total, earlier, 0), 0.0)
     h = tl.where(segment == 0, initial, tl.gather(h, tl.broadcast_to(tl.maximum(segment - 1, 0), h.shape), 0))
-    for index in tl.range(0, span, _UNROLL, num_stages=1):
+    for index in range(0, span, _UNROLL):
         summaries = _read_summaries(first + index, stop, tables, real, backwards, chunks, layout)
         for i in tl.static_range(_UNROLL):
             h = tl.exp2(summaries[i][2] * rate) * h + summaries[i][3]
@@ -348,8 +358,9 @@ def replay(
     at = _locate(height, width, steps, chunks, layout)
     offset, direct, rate = _load_weight(bias, at, layout), _load_weight(skip, at, layout), _load_rates(A, at, layout)
     h = _load_states(states, at.sequence * (chunks + 1) + at.chunk, layout.states, at, layout)
-    for first in tl.range(at.start, at.stop, _UNROLL, num_stages=1):
-        tokens = _read_from(first, _UNROLL, (u, delta, B, C, u), at, layout)
+    streams, to_y = _streams(u, delta, B, C, u, at, layout), _channels_of(y, layout.groups, at, layout)
+    for first in range(at.start, at.stop, _UNROLL):
+        tokens = _read_from(first, _UNROLL, streams, at, layout)
         for i in tl.static_range(_UNROLL):
             token = _Token(*tokens[i])
             dt = _step(token, offset, layout)
@@ -357,7 +368,7 @@ def replay(
             out = over_states([part * token.C for part in h])
             if not layout.adds:
                 out += direct * token.x
-            _put(_channels_of(y, token.index, layout.groups, at, layout), out, at.real & token.live, layout.adds)
+            _store(to_y, token, out, layout.adds)
 
 
 @kernel
@@ -374,13 +385,16 @@ def differentiate(
     decay, as e does, so fast decay cancels no digits. The first sweep leaves its part of ddelta in `pending`, which
     may be `ddelta` itself. dB and dC get a term for each block of channels; dA, dskip and dbias one for each chunk.
     """
-    at, tables = _locate(height, width, steps, chunks, layout), (u, delta, B, C, dy)
+    at = _locate(height, width, steps, chunks, layout)
+    streams, to_pending = _streams(u, delta, B, C, dy, at, layout), _channels_of(pending, layout.groups, at, layout)
+    to_du, to_ddelta = _channels_of(du, layout.groups, at, layout), _channels_of(ddelta, layout.groups, at, layout)
+    to_dB, to_dC = _terms_of(dB, at, layout), _terms_of(dC, at, layout)
     offset, direct, rate = _load_weight(bias, at, layout), _load_weight(skip, at, layout), _load_rates(A, at, layout)
     slot, rounds = at.sequence * (chunks + 1), tl.cdiv(at.stop - at.start, _BACKWARD_UNROLL)
     h = _load_states(states, slot + at.chunk, layout.states, at, layout)
     p, dlog, time = h, [tl.zeros_like(part) for part in h], tl.zeros_like(offset)
-    for last in tl.range(at.stop - 1 - (rounds - 1) * _BACKWARD_UNROLL, at.stop, _BACKWARD_UNROLL, num_stages=1):
-        tokens = _read_back_from(last, _BACKWARD_UNROLL, tables, at, layout)
+    for last in range(at.stop - 1 - (rounds - 1) * _BACKWARD_UNROLL, at.stop, _BACKWARD_UNROLL):
+        tokens = _read_back_from(last, _BACKWARD_UNROLL, streams, at, layout)
         for i in tl.static_range(_BACKWARD_UNROLL):
             token = _Token(*tokens[_BACKWARD_UNROLL - 1 - i])
             dt = _step(token, offset, layout)
@@ -388,16 +402,15 @@ def differentiate(
             p = _times(h, _decays(dt, rate))
             h, seen = _plus_outer(p, token.B, dt * token.x), [part * token.C for part in p]
             dlog = _plus_scaled(dlog, seen, time * token.dout)
-            _store_coupling(dC, token.index, over_channels(h, spread(token.dout, layout.team)), token.live, at, layout)
-            own_part = token.dout * over_states(_times(seen, rate))
-            tl.store(_channels_of(pending, token.index, layout.groups, at, layout), own_part, at.real & token.live)
+            _store(to_dC, token, over_channels(h, spread(token.dout, layout.team)))
+            _store(to_pending, token, token.dout * over_states(_times(seen, rate)))
     g = _load_states(dstates, slot + chunks - 1 - at.chunk, layout.states, at, layout)
     dlog, through_decay = _plus_scaled(dlog, _times(g, p), time), over_states(_times(_times(g, p), rate))
     skip_sum, bias_sum = tl.zeros_like(offset), tl.zeros_like(offset)
     tl.debug_barrier()
-    for done in tl.range(0, at.stop - at.start, _BACKWARD_UNROLL, num_stages=1):
-        tokens = _read_back_from(at.stop - 1 - done, _BACKWARD_UNROLL, tables, at, layout)
-        own_parts = [_load_channels(pending, each[0], layout.groups, at, layout) for each in tokens]
+    for done in range(0, at.stop - at.start, _BACKWARD_UNROLL):
+        tokens = _read_back_from(at.stop - 1 - done, _BACKWARD_UNROLL, streams, at, layout)
+        own_parts = [_load(to_pending, each[0]) for each in tokens]
         for i in tl.static_range(_BACKWARD_UNROLL):
             token = _Token(*tokens[i])
             dt, dout = _step(token, offset, layout), tl.where(token.live, token.dout, 0.0)
@@ -410,10 +423,9 @@ def differentiate(
             ddt = through_decay * (1 / LOG2_E) + token.x * ddrive
             if layout.softplus:
                 ddt *= sigmoid(token.delta + offset)
-            _store_coupling(dB, token.index, over_channels(g, spread(drive, layout.team)), token.live, at, layout)
-            dx, inside = dt * ddrive if layout.adds else dt * ddrive + direct * dout, at.real & token.live
-            _put(_channels_of(du, token.index, layout.groups, at, layout), dx, inside, layout.adds)
-            _put(_channels_of(ddelta, token.index, layout.groups, at, layout), ddt, inside, layout.adds)
+            _store(to_dB, token, over_channels(g, spread(drive, layout.team)))
+            _store(to_du, token, dt * ddrive if layout.adds else dt * ddrive + direct * dout, layout.adds)
+            _store(to_ddelta, token, ddt, layout.adds)
             g = _times(g, _decays(dt, rate))
             time -= dt
             skip_sum += dout * token.x

@@ -13,7 +13,7 @@ the compiled kernels.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from weave_kernels.interface import GPU_ALIGNMENT, round_up
 
 _SCRATCH = -1
 _MOST_PLANS = 4096
+_MOST_REGISTERS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +67,16 @@ class _Step(NamedTuple):
 class Plan(Arena):
     """A list of launches, and their scratch memory. Arguments are buffers, constants, and tuples of those."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int) -> None:
         super().__init__(Buffer(_SCRATCH, torch.uint8))
+        # With 128 registers a thread, a quarter of a multiprocessor's threads can be resident. A T4 has half as many.
+        self._options = {"num_stages": 1, "maxnreg": _MOST_REGISTERS if capability(device) > 75 else None}
         self.steps: list[_Step] = []
         self._direct: _Direct | None = None
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         """Every argument of the kernel goes by position; `options` are Triton's, such as `num_warps`."""
-        self.steps.append(_Step(kernel, (*grid, 1, 1)[:3], arguments, options))
+        self.steps.append(_Step(kernel, (*grid, 1, 1)[:3], arguments, self._options | options))
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         """A step on the host, which gets each buffer as a flat tensor."""
@@ -148,6 +151,13 @@ def _has_buffer(x: Any) -> bool:
     return isinstance(x, Buffer) or (isinstance(x, tuple) and any(map(_has_buffer, x)))
 
 
+@cache
+def capability(device: int) -> int:
+    """Such as 75 for a T4. The interpreter stands for an A100."""
+    with torch.cuda.device(device):
+        return 80 if knobs.runtime.interpret else driver.active.get_current_target().arch
+
+
 def planned(describe: Callable[..., None]) -> Callable[..., None]:
     """Turns `describe(plan, buffers, *facts)` into `run(tensors, *facts)`, with a buffer for each tensor.
 
@@ -155,16 +165,16 @@ def planned(describe: Callable[..., None]) -> Callable[..., None]:
     """
 
     @lru_cache(_MOST_PLANS)
-    def plan_for(dtypes: tuple[torch.dtype, ...], _compiled_for: Hashable, facts: tuple[Hashable, ...]) -> Plan:
-        plan = Plan()
+    def plan_for(dtypes: tuple[torch.dtype, ...], device: int, _alignment: Hashable, facts: Any) -> Plan:
+        plan = Plan(device)
         describe(plan, [Buffer(*each) for each in enumerate(dtypes)], *facts)
         return plan
 
     @wraps(describe)
     def run(tensors: Sequence[Tensor], *facts: Hashable) -> None:
         addresses, device = [x.data_ptr() for x in tensors], tensors[0].get_device()
-        compiled_for = (device, *[address & 15 for address in addresses])
-        plan_for(tuple([x.dtype for x in tensors]), compiled_for, facts).run(tensors, addresses, device)
+        alignment = tuple([address & 15 for address in addresses])  # Triton compiles for whether this is 0.
+        plan_for(tuple([x.dtype for x in tensors]), device, alignment, facts).run(tensors, addresses, device)
 
     run.cache_clear = plan_for.cache_clear  # type: ignore[attr-defined]
     return run

@@ -47,7 +47,7 @@ def _add_columns(
 ) -> None:
     column, row = block * WIDTH + tl.arange(0, WIDTH), tl.arange(0, _TILE // WIDTH)[:, None]
     found = tl.zeros((_TILE // WIDTH, WIDTH), tl.float32)
-    for first in tl.range(0, rows, _TILE // WIDTH, num_stages=1):
+    for first in range(0, rows, _TILE // WIDTH):
         inside = (first + row < rows) & (column < columns)
         found += tl.load(terms + (first + row).to(tl.int64) * columns + column, inside, 0.0)
     tl.store(target + column, tl.sum(found, 0), column < columns)

@@ -5,28 +5,22 @@ function `(given, column, shape)` that reads or computes a block of columns, wit
 `shape` is a named tuple of compile-time facts, of which this module reads `rows` and `precision`.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 
 from weave_kernels.triton.functions import below
+from weave_kernels.triton.launch import capability
 
 BLOCK = tl.constexpr(32)
 _CONVOLUTIONS = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-
-
-@cache
-def _has_tf32(device: int) -> bool:
-    return device < 0 or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def precision_of(storage: torch.dtype, device: int) -> str:
     """The products stand for convolutions, so in float32 they follow PyTorch's precision for those."""
     if storage is not torch.float32:
         return "fp16" if storage is torch.float16 else "bf16"
-    if not _has_tf32(device):
+    if capability(device) < 80:
         return "ieee"
     return "tf32" if _CONVOLUTIONS.fp32_precision == "tf32" else "tf32x3"
 

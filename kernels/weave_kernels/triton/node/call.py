@@ -27,7 +27,6 @@ from weave_kernels.triton.sums import Sum, describe_sums
 from weave_kernels.triton.tiles import precision_of
 
 ROWS, WARPS = 32, 4
-_MOST_REGISTERS = 128  # A quarter of a multiprocessor's threads can then be resident.
 
 
 class Facts(NamedTuple):
@@ -101,7 +100,7 @@ class Call:
         return [self.planes[name] for name in names]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
-        self.plan.launch(kernel, grid, *arguments, self.shape, num_warps=WARPS, num_stages=1, maxnreg=_MOST_REGISTERS)
+        self.plan.launch(kernel, grid, *arguments, self.shape, num_warps=WARPS)
 
     def project(self, sums: Sequence[Sum] = ()) -> None:
         programs, described = describe_sums(sums) if sums else (0, ())
