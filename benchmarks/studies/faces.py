@@ -79,6 +79,7 @@ class Faces(Study):
             yield (images,), (anchors, *faces)
 
     def score(self, detector: Any, device: torch.device) -> Scores:
+        """On the CPU: cuDNN takes seconds to plan for each new size of image."""
         validation = Validation(self.data / "val" / "images", self.data / "ground_truth")
-        levels = validation(Detector(detector, BENCHMARK_THRESHOLD, device=device, close_ups=False))
+        levels = validation(Detector(detector, BENCHMARK_THRESHOLD, device="cpu", close_ups=False))
         return {name: float(ap) for name, ap in {"AP": fmean(levels.values()), **levels}.items()}

@@ -1,21 +1,16 @@
-"""What the two studies on HIT-UAV share: its files, the EfficientDet example's augmentation, and plain AdamW."""
+"""What the two studies on HIT-UAV share: its files, its scores, and plain AdamW."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from timm.optim import param_groups_weight_decay
 from torch import nn
-from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.studies.study import Learner, Scores
 from efficientdet.coco import Labels, read_labels
-from efficientdet.data import TrainingSet
 from efficientdet.evaluation import Detection, score
 from weave_fusion import no_decay_parameters
 
@@ -34,24 +29,6 @@ def read_split(folder: Path, split: str) -> Labels:
     with TemporaryDirectory() as scratch:
         (file := Path(scratch, "coco.json")).write_text(json.dumps(coco))
         return read_labels(file, folder / split)
-
-
-def training_batches(
-    folder: Path,
-    size: int,
-    batch_size: int,
-    collate: Callable,
-    seed: int,
-    step: int,
-    device: torch.device,
-    workers: int,
-) -> Iterator[Any]:
-    samples = TrainingSet(read_split(folder, "train").photos, CLASSES, size, (0.7, 1.5))
-    generator = torch.Generator().manual_seed(seed << 24 | step)
-    sampler = RandomSampler(samples, num_samples=1 << 40, generator=generator)
-    options: dict[str, Any] = {"num_workers": workers, "pin_memory": device.type == "cuda", "generator": generator}
-    for batch in DataLoader(samples, batch_size, sampler=sampler, collate_fn=collate, **options):
-        yield tree_map(lambda x: x.to(device, non_blocking=True), batch)
 
 
 def scores_of(labels: Labels, found: list[list[Detection]]) -> Scores:

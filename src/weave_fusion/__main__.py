@@ -30,6 +30,7 @@ def _cases() -> dict[str, tuple[nn.Module, list[tuple[int, ...]]]]:
         "scan": (wf.SS2D(32, scans=4, init="mamba"), [(2, 32, 9, 13)]),
         "node, up": (wf.FusionNode(64), [(2, 64, 9, 13), (2, 64, 5, 7)]),
         "node, down": (wf.FusionNode(64), [(2, 64, 5, 7), (2, 64, 9, 13)]),
+        "weave2": (wf.FusionNode(64, "weave2"), [(2, 64, 9, 13), (2, 64, 5, 7)]),
         "DCNv3": (wf.DCNv3(32, 16), [(2, 9, 13, 32)]),
         "CBAM": (wf.ResidualCBAM(32), [(2, 32, 9, 13)]),
     }

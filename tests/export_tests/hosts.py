@@ -14,7 +14,7 @@ def torchvision_retinanet():
     backbone = resnet_fpn_backbone(
         backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d, returned_layers=[3, 4]
     )
-    detector = swap_neck(RetinaNet(backbone, 2), divisor=8)
+    detector = swap_neck(RetinaNet(backbone, 2), fusion="weave2")
     return Flat(detector, lambda model, images: model.backbone(images)), torch.randn(2, 3, 64, 96)
 
 

@@ -12,7 +12,7 @@ from export_tests.formats import QUICK_FORMATS, READ_ONNX, Flat, assert_files_co
 from export_tests.hosts import HOSTS
 from helpers import perturbed
 from hosts_tests.support import calibrate, open_gates
-from weave_fusion import WMF, swap_neck
+from weave_fusion import WMF, WMF2, swap_neck
 from weaveface import Config, WeaveFace
 from weaveface.export import export_onnx
 from weaveface.model.network import Candidates
@@ -26,11 +26,11 @@ def test_host(host, tmp_path):
     assert_files_compute(model, files, tmp_path, [(torch.randn_like(images),)], 1e-3)
 
 
-@pytest.mark.parametrize("name", ["yolo11n", "yolo11n-seg"])
-def test_ultralytics_own_exports(ultralytics, name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "fusion"), [("yolo11n", "weave2"), ("yolo11n-seg", "weave")])
+def test_ultralytics_own_exports(ultralytics, name, fusion, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photo = to_tensor(Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).resize((96, 96)))[None]
-    yolo = swap_neck(ultralytics.YOLO(f"{name}.yaml"))
+    yolo = swap_neck(ultralytics.YOLO(f"{name}.yaml"), fusion=fusion)
     calibrate(open_gates(yolo.model), torch.cat([photo, photo.flip(2), photo.mT, torch.rand(5, 3, 96, 96)]))
 
     def export(**options):
@@ -54,6 +54,7 @@ def test_weaveface(tmp_path):
 
 
 def test_compiled_ahead_of_time(tmp_path):
-    wmf, maps = Flat(perturbed(WMF(8, d_state=4))), tuple(torch.randn(2, 1, 8, 4, 6))
+    both = torch.nn.ModuleList([WMF(8, d_state=4), WMF2(8)])
+    wmf, maps = Flat(perturbed(both), lambda both, *x: [each(*x) for each in both]), tuple(torch.randn(2, 1, 8, 4, 6))
     files = write_files(wmf, maps, tmp_path, ["AOTInductor"])
     assert_files_compute(wmf, files, tmp_path, [tuple(torch.randn(2, 1, 8, 4, 6))])

@@ -12,9 +12,18 @@ def maps(batch, *sizes):
     return tuple(torch.randn(batch, 8, *size) for size in sizes)
 
 
-def test_a_long_memory_at_far_larger_and_smaller_sizes(tmp_path):
-    node = Flat(perturbed(FusionNode(8, resize="down", d_state=4, init="mamba")))
-    node.model.fusion.scan.ss2d.A_log.data[:, :, 0] = -8  # It spans the largest map.
+def long_memory(fusion):
+    """It spans the largest map."""
+    if fusion == "weave2":
+        return perturbed(FusionNode(8, fusion, resize="down", head_width=2, d_state=3, memory=(3, 20_000)))
+    node = perturbed(FusionNode(8, resize="down", d_state=4, init="mamba"))
+    node.fusion.scan.ss2d.A_log.data[:, :, 0] = -8
+    return node
+
+
+@pytest.mark.parametrize("fusion", ["weave", "weave2"])
+def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, tmp_path):
+    node = Flat(long_memory(fusion))
     files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, QUICK_FORMATS, any_size=True)
     others = [maps(3, (7, 13), (13, 26)), maps(2, (200, 150), (400, 300))]
     # A program of torch.export keeps the conditions of its example: no size of 1, and padding on the same sides.

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import BACKENDS, NATIVE, assert_near, device_of, perturbed, pyramid
-from weave_fusion import FUSIONS, NECKS, SS2D, Deweave, FusionNode, Weave, use_backend, use_fast_path
+from weave_fusion import FUSIONS, NECKS, SS2D, WMF2, Deweave, FusionNode, Weave, use_backend, use_fast_path
 
 
 class Case(nn.Module):
@@ -32,6 +32,10 @@ class Case(nn.Module):
             self.module = nn.ModuleList([Weave(), Deweave()])
         else:
             self.module = SS2D(8, scans=4, **factory) if name == "ss2d" else FusionNode(8, scans=1, **factory)
+
+    @property
+    def has_scan(self):
+        return any(isinstance(module, SS2D | WMF2) for module in self.modules())
 
     def example(self, height=6, width=10, batch=2, **options):
         maps = pyramid([8, 8], height, width, batch, **options)
@@ -81,7 +85,7 @@ def test_compiles_once_for_all_sizes(case):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@pytest.mark.parametrize("name", ["bifpn", "sum_ss2d"])
+@pytest.mark.parametrize("name", ["bifpn", "sum_ss2d", "weave2"])
 def test_compiles_with_inductor(backend, name):
     case = perturbed(Case(name, device=device_of(backend)))
     maps, twin = case.example(device=device_of(backend)), copy.deepcopy(case)
@@ -95,8 +99,7 @@ def test_torch_export(case, backend):
     maps, saved, keeps_kernels = case.example(), io.BytesIO(), backend == "cpu"
     with use_backend(backend):
         program = torch.export.export(case, maps, dynamic_shapes=every_size_dynamic(maps) if keeps_kernels else None)
-    has_scan = any(isinstance(module, SS2D) for module in case.modules())
-    assert ("ops.weave_fusion" in program.graph_module.code) == (has_scan and keeps_kernels)
+    assert ("ops.weave_fusion" in program.graph_module.code) == (case.has_scan and keeps_kernels)
     torch.export.save(program, saved)
     saved.seek(0)
     exported = torch.export.load(saved).module()
@@ -108,7 +111,7 @@ def test_torch_export(case, backend):
 def test_onnx(case, dynamo, tmp_path):
     maps, path = case.example(), tmp_path / "model.onnx"
     names = [f"map{index}" for index in range(len(maps))]
-    is_fixed = dynamo and any(isinstance(module, SS2D) for module in case.modules())
+    is_fixed = dynamo and case.has_scan
     if dynamo:
         sizes = None if is_fixed else every_size_dynamic(maps)
         torch.onnx.export(case, maps, path, input_names=names, dynamic_shapes=sizes)

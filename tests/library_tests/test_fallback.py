@@ -19,6 +19,7 @@ MODULES = {
     "WMF": lambda: (WMF(8).eval(), [(2, 8, 3, 4)] * 2),
     "node, up": lambda: (FusionNode(8), [(2, 8, 3, 4), (2, 8, 2, 2)]),
     "node, down": lambda: (FusionNode(8), [(2, 8, 3, 4), (2, 8, 6, 7)]),
+    "weave2": lambda: (FusionNode(8, "weave2"), [(2, 8, 3, 4), (2, 8, 6, 7)]),
     "DCNv3": lambda: (DCNv3(32, 16), [(2, 3, 4, 32)]),
     "CBAM": lambda: (ResidualCBAM(16).eval(), [(2, 16, 3, 4)]),
 }

@@ -16,6 +16,7 @@ from helpers import assert_near, perturbed, pyramid
 from weave_fusion import (
     SS2D,
     WMF,
+    WMF2,
     DCNv3,
     FusionNode,
     ResidualCBAM,
@@ -36,6 +37,7 @@ class Scan(nn.Module):
 MODULES = {
     "WMF": lambda: (WMF(8, d_state=2), [(2, 8, 3, 4)] * 2),
     "node": lambda: (FusionNode(8, d_state=2), [(2, 8, 3, 4), (2, 8, 6, 7)]),
+    "WMF2": lambda: (WMF2(8), [(2, 8, 3, 4)] * 2),
     "scan": lambda: (Scan(), [(2, 2, 20)]),
     "DCNv3": lambda: (DCNv3(32, 16), [(2, 3, 4, 32)]),
     "CBAM": lambda: (ResidualCBAM(16), [(2, 16, 3, 4)]),
@@ -50,7 +52,7 @@ def build(name):
 
 def plain(module, monkeypatch):
     """A copy that uses no operator of ours. From here on, nor does any other scan."""
-    for user in ("modules.ss2d", "ops.selective_scan"):
+    for user in ("modules.ss2d", "ops.selective_scan", "ops.two_way"):
         monkeypatch.setattr(f"weave_fusion.{user}.scan", reference.scan)
     return use_fast_path(copy.deepcopy(module), False)
 
@@ -91,7 +93,9 @@ def test_every_derivative_is_the_layers_or_their_error(name, derivative, backend
         actual = attempt(module)
     if isinstance(expected := attempt(plain(module, monkeypatch)), str):
         # PyTorch lacks some derivatives of `grid_sample` and SiLU, and has no channels-last maps under `vmap`.
-        assert name == "DCNv3" or (name in ("WMF", "node") and ("vmap" in derivative or "through" in derivative))
+        assert name == "DCNv3" or (
+            name in ("WMF", "WMF2", "node") and ("vmap" in derivative or "through" in derivative)
+        )
         assert actual == expected if isinstance(actual, str) else actual.any()
     else:
         assert expected.any()
@@ -156,12 +160,15 @@ CHANGES = {
     "Conv2d._conv_forward": (FUSED, patch(nn.Conv2d, "_conv_forward"), "_conv_forward replaced"),
     "F.conv2d": (FUSED, patch(F, "conv2d"), "conv2d is replaced"),
     "SS2D._scan": (["WMF"], lambda _, m: m.setattr(SS2D, "_scan", lambda _, u: u), "_scan replaced"),
+    "WMF2._scan": (["WMF2"], patch(WMF2, "_scan"), "_scan replaced"),
+    "DCNv3._project_back": (["DCNv3"], patch(DCNv3, "_project_back"), "_project_back replaced"),
+    "F.softplus": (["WMF2"], patch(F, "softplus"), "softplus is replaced"),
     "a subclass": (FUSED, subclass, "_layer_by_layer replaced"),
     "a subclass in a node": (["node"], lambda node, _: subclass(node.fusion, _), "fusion is a Mine"),
     "a tensor subclass": (FUSED, special_weight, "is a Squaring"),
-    "LayerNorm without a bias": (["WMF", "node", "DCNv3"], set_on(nn.LayerNorm, bias=None), "bias is missing"),
+    "LayerNorm without a bias": (["WMF", "WMF2", "node", "DCNv3"], set_on(nn.LayerNorm, bias=None), "bias is missing"),
     "LayerNorm without a gain": (["WMF", "DCNv3"], set_on(nn.LayerNorm, weight=None, bias=None), "weight is missing"),
-    "BatchNorm without statistics": (["WMF", "node", "CBAM"], without_statistics, "running_mean is missing"),
+    "BatchNorm without statistics": (["WMF", "WMF2", "node", "CBAM"], without_statistics, "running_mean is missing"),
     "BatchNorm without a gain": (["WMF", "CBAM"], set_on(nn.BatchNorm2d, weight=None), "weight is missing"),
     "one BatchNorm training": (["WMF", "CBAM"], set_on(nn.BatchNorm2d, training=True), "training"),
     "a conv with a new bias": (["WMF"], set_on(nn.Conv2d, bias=nn.Parameter(torch.ones(8))), "another bias"),

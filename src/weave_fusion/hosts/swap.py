@@ -21,7 +21,7 @@ def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **option
         mode: "gated" keeps the host's neck and adds WMF behind gates that start at zero, so the outputs stay as they
             are until you train. "replace" discards the host's fusion for untrained WMF, as in the paper; it is for
             torchvision, effdet and Ultralytics.
-        **options: `fusion`, and those of `WMF` (`divisor`, `scans`, ...). Except for effdet, also `neck` ("bifpn",
+        **options: `fusion`, and those of the fusion (`divisor`, ...). Except for effdet, also `neck` ("bifpn",
             "fpn" or "panet"), `num_layers` and, when gated, `width`. For transformers and
             segmentation-models-pytorch, also `levels`.
     """

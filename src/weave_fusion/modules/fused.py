@@ -16,9 +16,11 @@ from weave_fusion.ops.tracing import is_exported
 
 M = TypeVar("M", bound=nn.Module)
 
-_METHODS = ("forward", "_conv_forward", "_layer_by_layer", "_scan", "scan_inputs", "_context")
+_PARTS = ("_layer_by_layer", "_scan", "scan_inputs", "_context", "_sample_inputs", "_project_back")  # Of our modules.
+_METHODS = ("forward", "_conv_forward", *_PARTS)
 _FUNCTIONS = (
-    "batch_norm", "conv2d", "gelu", "grid_sample", "interpolate", "layer_norm", "linear", "max_pool2d", "relu", "silu",
+    "avg_pool2d", "batch_norm", "conv2d", "gelu", "grid_sample", "interpolate", "layer_norm", "linear", "max_pool2d",
+    "pad", "relu", "silu", "softplus",
 )  # fmt: skip
 
 
@@ -125,7 +127,7 @@ class Fusable(nn.Module):
 
     def __init_subclass__(cls) -> None:
         if Fusable in cls.__bases__:
-            cls._definition = _originals(cls, ["_layer_by_layer"])
+            cls._definition = _originals(cls, _PARTS)
 
     def _layer_by_layer(self, *maps: Any) -> Tensor:
         raise NotImplementedError

@@ -54,7 +54,7 @@ class Neck(nn.Module):
         in_channels: the channels of each input level.
         num_layers: how often the topology repeats. The default is the topology's own.
         fusion: a name in `FUSIONS`, or a callable from a channel count and `options` to a two-input module.
-        options: for the fusion; WMF takes `divisor`, `scans`, `d_state` and `init`.
+        options: for the fusion; see `WMF` and `WMF2`.
     """
 
     default_layers: ClassVar[int] = 1

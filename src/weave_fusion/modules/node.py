@@ -29,6 +29,8 @@ def _weighted(own: Tensor, neighbour: Tensor, learned: Tensor, direction: str | 
 class FusionNode(Fusable):
     """Fuses a pyramid level with a neighbour of any size: `fusion(SiLU(w1 own), SiLU(w2 resized neighbour))`.
 
+    "sum" and "weave2" have their SiLU after the sum instead.
+
     Args:
         fusion: a name in `FUSIONS`, or a callable from a channel count and `options` to a two-input module.
         resize: "up" for a coarser neighbour, "down" for a finer one. Left out, each call's sizes decide.
@@ -69,7 +71,7 @@ class FusionNode(Fusable):
 
     def _layer_by_layer(self, own: Tensor, neighbour: Tensor) -> Tensor:
         x1, x2 = _weighted(own, neighbour, self.input_weights, self.resize)
-        if isinstance(self.fusion, SumFusion | WMF2):  # Its SiLU follows the sum.
+        if isinstance(self.fusion, SumFusion | WMF2):
             return self.fusion(x1, x2)
         return self.fusion(F.silu(x1), F.silu(x2))
 

@@ -1,5 +1,6 @@
 """Weave Mamba-2 Fusion: BiFPN's node on an identity path, with context from a scan of the woven maps."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,20 @@ from weave_fusion.modules.fused_weave2 import run_fused
 from weave_fusion.modules.layout import Device, as_map, channels_last, in_format_of, neck_norm
 from weave_fusion.modules.wmf import require_pair
 from weave_fusion.ops.checks import require_positive
+from weave_fusion.ops.scan import MAX_STATES
 from weave_fusion.ops.two_way import two_way_scan
 
 
 class WMF2(Fusable):
     """Fuses two `[batch, channels, height, width]` maps into one, on an identity path.
+
+    `x = x1 + x2 + context`, and the output is `x` plus BiFPN's separable convolution of it. For the context, both maps
+    are averaged to half their size, woven, and read forwards and backwards by Mamba-2's scan.
+
+    Args:
+        head_width: the channels of a head, which share one decay. The fused kernels take multiples of 16.
+        d_state: states per channel, at most 256. The fused kernels take multiples of 16.
+        memory: for each head, the tokens over which its state at first falls to 1/e. A token is half of a 2x2 cell.
 
     >>> WMF2(64)(torch.randn(2, 64, 7, 9), torch.randn(2, 64, 7, 9)).shape
     torch.Size([2, 64, 7, 9])
@@ -34,6 +44,10 @@ class WMF2(Fusable):
     ) -> None:
         super().__init__()
         require_positive(channels=channels, head_width=head_width, d_state=d_state)
+        if d_state > MAX_STATES:
+            raise ValueError(f"d_state must be at most {MAX_STATES}, not {d_state}")
+        if not isinstance(memory, Sequence) or not memory or not all(0 < tokens < math.inf for tokens in memory):
+            raise ValueError(f"memory must list a positive number of tokens for each head, not {memory!r}")
         self.channels, self.head_width, self.d_state, self.memory = channels, head_width, d_state, tuple(memory)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         scanned = len(memory) * head_width
@@ -49,12 +63,15 @@ class WMF2(Fusable):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        steps = torch.tensor([1 / tokens for tokens in self.memory])
-        self.in_bias.zero_()[-len(steps) :] = steps + (-(-steps).expm1()).log()
+        steps = torch.tensor([1 / tokens for tokens in self.memory], device="cpu")
+        self.in_bias.zero_()[-len(steps) :] = steps + (-(-steps).expm1()).log()  # The inverse of softplus.
 
     def no_weight_decay(self) -> set[str]:
         """Decay would pull it towards a particular memory length rather than towards a simpler model."""
         return {"in_bias"}
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, head_width={self.head_width}, d_state={self.d_state}, memory={self.memory}"
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         require_pair(x1, x2, self.channels)
@@ -71,13 +88,14 @@ class WMF2(Fusable):
 
     def _context(self, x1: Tensor, x2: Tensor) -> Tensor:
         """Channels-last, weaving two maps is joining their channels and reading each pixel as two tokens."""
-        batch, heads, scanned = x1.shape[0], len(self.memory), self.norm.normalized_shape[0]
-        tokens = torch.cat((x1, x2), 1).permute(0, 2, 3, 1).reshape(batch, -1, self.channels)
+        batch, cells, heads = x1.shape[0], x1.shape[2] * x1.shape[3], len(self.memory)
+        scanned = heads * self.head_width
+        tokens = torch.cat((x1, x2), 1).permute(0, 2, 3, 1).reshape(batch, 2 * cells, self.channels)
         projected = self.in_proj(tokens) + self.in_bias
         content, steps = projected.split([2 * scanned + 2 * self.d_state, heads], 2)
         u, gate, B, C = F.silu(content).split([scanned, scanned, self.d_state, self.d_state], 2)
         y = self.norm(self._scan(u, F.softplus(steps), B, C).to(u.dtype)) * gate
-        return as_map(self.out_proj(y.reshape(batch, -1, 2 * scanned)), x1)
+        return as_map(self.out_proj(y.reshape(batch, cells, 2 * scanned)), x1)
 
     def _scan(self, u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
         return two_way_scan(u, dt, B, C)

@@ -69,7 +69,7 @@ def states_before(start: Tensor, log_decay: Tensor, added: Tensor, level: int = 
     states = [states_before(start, sum(logs[1:], logs[0]), total, level + 1)]
     for decay, term in zip(decays[:-1], terms[:-1], strict=True):
         states.append(_add_product(term, decay, states[-1]))
-    return torch.cat(states, 2).reshape(added.shape[0], -1, width).narrow(1, 0, rows)
+    return torch.cat(states, 2).reshape(added.shape[0], folded.shape[1] * _RUN, width).narrow(1, 0, rows)
 
 
 def to_steps(x: Tensor) -> Tensor:

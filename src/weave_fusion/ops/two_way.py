@@ -68,4 +68,4 @@ def by_matrices(u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
     incoming = portable.states_before(torch.zeros_like(added.narrow(1, 0, 1)), log_decay, added)
     for state, exponent in ((incoming[:batch], -through), (incoming[batch:].flip(1), before - whole)):
         y = y + (state.reshape(-1, channels, states) @ C).reshape(y.shape) * exponent.exp()
-    return u + y.flatten(1, 2).transpose(1, 2).reshape(batch, -1, channels).narrow(1, 0, tokens)
+    return u + y.flatten(1, 2).transpose(1, 2).reshape(batch, chunks * CHUNK, channels).narrow(1, 0, tokens)
