@@ -12,8 +12,10 @@ from weave_fusion.modules.fused import Fusable
 from weave_fusion.modules.fused_weave2 import run_fused
 from weave_fusion.modules.layout import Device, as_map, channels_last, in_format_of, neck_norm
 from weave_fusion.modules.wmf import require_pair
+from weave_fusion.ops import portable
 from weave_fusion.ops.checks import require_positive
 from weave_fusion.ops.scan import MAX_STATES
+from weave_fusion.ops.tracing import is_exported
 from weave_fusion.ops.two_way import two_way_scan
 
 
@@ -83,8 +85,9 @@ class WMF2(Fusable):
     def _layer_by_layer(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = channels_last(x1), channels_last(x2)
         context = self._context(*(F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False) for x in (x1, x2)))
-        x = x1 + x2 + F.interpolate(context, scale_factor=2.0).narrow(2, 0, x1.shape[2]).narrow(3, 0, x1.shape[3])
-        return x + self.bn(self.pointwise(self.depthwise(F.silu(x))))
+        x = x1 + x2 + F.interpolate(context, x1.shape[2:], mode="nearest")
+        update = self.bn(self.pointwise(self.depthwise(F.silu(x))))
+        return (x + update).to(update.dtype)
 
     def _context(self, x1: Tensor, x2: Tensor) -> Tensor:
         """Channels-last, weaving two maps is joining their channels and reading each pixel as two tokens."""
@@ -94,7 +97,8 @@ class WMF2(Fusable):
         projected = self.in_proj(tokens) + self.in_bias
         content, steps = projected.split([2 * scanned + 2 * self.d_state, heads], 2)
         u, gate, B, C = F.silu(content).split([scanned, scanned, self.d_state, self.d_state], 2)
-        y = self.norm(self._scan(u, F.softplus(steps), B, C).to(u.dtype)) * gate
+        dt = portable.softplus(steps) if is_exported() else F.softplus(steps)
+        y = self.norm(self._scan(u, dt, B, C).to(u.dtype)) * gate
         return as_map(self.out_proj(y.reshape(batch, cells, 2 * scanned)), x1)
 
     def _scan(self, u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:

@@ -7,11 +7,14 @@
 In each direction, h = exp(-dt) h + dt u B at every token, and the output is h C. The result is u plus both outputs.
 """
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from weave_fusion.ops import backends, portable
+from weave_fusion.ops.checks import is_autocasting
 from weave_fusion.ops.reference import state_dtype
 from weave_fusion.ops.scan import ScanInputs, scan
 from weave_fusion.ops.tracing import example_size
@@ -23,7 +26,7 @@ _FORGOTTEN = 40.0  # A longer step leaves no less of the state, but would cost t
 def two_way_scan(u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
     """In float32 or wider."""
     if backends.why_no_operators() or backends.backend_for(u) == "portable":
-        with torch.autocast(u.device.type, enabled=False):
+        with torch.autocast(u.device.type, enabled=False) if is_autocasting(u) else nullcontext():
             return by_matrices(*(x.to(state_dtype(u)) for x in (u, dt, B, C)))
     return by_selective_scan(u, dt, B, C)
 
