@@ -1,11 +1,13 @@
 """The `weaveface` command and `python -m weaveface`, which is also how `torchrun -m` starts it."""
 
 import sys
+import warnings
 
-_FOR_DETECTION = ("PIL", "rich", "safetensors", "torchvision", "typer")
+_FOR_DETECTION = ("PIL", "rich", "safetensors", "typer")
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         from weaveface.cli import app
 

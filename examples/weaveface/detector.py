@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -11,20 +12,20 @@ from PIL import Image
 from torch import Tensor
 
 from weaveface.errors import InputError
-from weaveface.faces import Faces, suppress, vote, with_close_ups
+from weaveface.faces import Faces, joined, suppress, vote, with_close_ups
 from weaveface.images import ImageSource, read_ahead, read_image
 from weaveface.model.network import Candidates, WeaveFace
 from weaveface.replay import Replayer
-from weaveface.settings import BENCHMARK_THRESHOLD, DEFAULT_THRESHOLD, MAX_MEGAPIXELS, require_range
+from weaveface.settings import BENCHMARK_THRESHOLD, DEFAULT_THRESHOLD, require_range
+from weaveface.tiles import plan_tiles
 from weaveface.weights import load
 
-MAX_SIDE = 16384
 # The paper's multi-scale test.
 SHORT_SIDE, LONG_SIDE = 1024, 1920
 SCALES = (0.5, 1.0, 1.5, 2.0)
 SMALLEST_WHEN_REDUCED, LARGEST_WHEN_ENLARGED = 30, 100
-# The network learns faces of up to about 450 pixels. A larger image gets a second, reduced view for its close-ups.
-CLOSE_UP, LARGE_IMAGE, REDUCED_SIDE = 300, 600, 320
+# The network learns faces of up to about 450 pixels. Each reduced view looks for the close-ups of the view before it.
+CLOSE_UP, LARGE_IMAGE, REDUCED_SIDE, LARGEST_STEP = 300, 600, 320, 4
 
 
 class Prepared(NamedTuple):
@@ -42,22 +43,30 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
 
 
-def _resized(image: Image.Image, factor: float) -> Tensor:
+def _resized(image: Image.Image, factor: float) -> Image.Image:
     size = (max(1, round(image.width * factor)), max(1, round(image.height * factor)))
-    return torch.from_numpy(np.array(image if size == image.size else image.resize(size, Image.Resampling.BILINEAR)))
+    return image if size == image.size else image.resize(size, Image.Resampling.BILINEAR)
+
+
+def _pixels(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image))
 
 
 class Detector:
-    """Finds faces in a path, a PIL image or an RGB array, in the pixels of the upright image.
+    """Finds faces at full resolution, in the pixels of the upright image.
+
+    An image is a path, a file's bytes, a binary file, a PIL image, or an array or a tensor: `[H, W, 3]` or `[3, H, W]`,
+    in uint8 or in floats from 0 to 1.
 
     Args:
-        weights: A file for `weaveface.load`, or a network, which is moved to `device` and put in eval mode.
+        weights: A name or a file for `weaveface.load`, or a network, which is moved to `device` and put in eval mode.
             By default the included weights.
         threshold: Faces must score over this.
         multi_scale: Run the paper's test: four sizes, each also mirrored, merged by voting.
-        max_megapixels: A larger image is reduced to this before the network sees it, which bounds the memory.
+        max_megapixels: A larger image is reduced to this first, which saves time but loses its smallest faces.
         device: By default a CUDA GPU if there is one.
-        close_ups: Also search a reduced copy of a large image, for faces too large for the network.
+        close_ups: Also search reduced copies of a large image, for faces too large for the network.
+        bgr: Arrays and tensors are in OpenCV's order of channels.
     """
 
     def __init__(
@@ -65,23 +74,40 @@ class Detector:
         weights: str | os.PathLike[str] | WeaveFace | None = None,
         threshold: float = DEFAULT_THRESHOLD,
         multi_scale: bool = False,
-        max_megapixels: float = MAX_MEGAPIXELS,
+        max_megapixels: float | None = None,
         device: str | torch.device | None = None,
         close_ups: bool = True,
+        bgr: bool = False,
     ) -> None:
         require_range("threshold", threshold, 0, 1)
-        require_range("max megapixels", max_megapixels, 0.001)
+        if max_megapixels is not None:
+            require_range("max megapixels", max_megapixels, 0.001)
         self.threshold, self.multi_scale, self.max_megapixels = threshold, multi_scale, max_megapixels
-        self.device, self.close_ups = choose_device(device), close_ups
+        self.device, self.close_ups, self.bgr = choose_device(device), close_ups, bgr
         self.candidates = Candidates(weights if isinstance(weights, WeaveFace) else load(weights))
         self._run = Replayer(self.candidates.to(self.device).eval())
 
-    def __call__(self, image: ImageSource) -> Faces:
-        """The faces of one image, best first, on the CPU."""
-        return self.find(self.prepare(image))
+    @overload
+    def __call__(self, image: list[Any] | tuple[Any, ...]) -> list[Faces]: ...
+    @overload
+    def __call__(self, image: np.ndarray | Tensor) -> Any: ...
+    @overload
+    def __call__(self, image: ImageSource) -> Faces: ...
+    def __call__(self, image: Any) -> Faces | list[Faces]:
+        """The faces of one image, best first, on the CPU. A list, or a batch with four axes, gives a list."""
+        if not (isinstance(image, list | tuple) or getattr(image, "ndim", None) == 4):
+            return self.find(self.prepare(image))
+        found: list[Faces] = []
+        for result in self.stream(list(image)):
+            if isinstance(result, InputError):
+                raise InputError(f"image {len(found)}: {result}")
+            found.append(result[1])
+        return found
 
     def stream(self, images: Iterable[ImageSource]) -> Iterator[tuple[Image.Image, Faces] | InputError]:
         """Each image with its faces, or the error that says why it is unreadable. Threads decode the next ones."""
+        if isinstance(images, str | bytes | os.PathLike) or getattr(images, "ndim", 4) != 4:
+            raise InputError("stream takes many images: for one, call the detector")
         for prepared in read_ahead(self.prepare, images, threads=1 if self.device.type == "cpu" else 4):
             if isinstance(error := prepared.exception(), InputError):
                 yield error
@@ -90,30 +116,44 @@ class Detector:
 
     def prepare(self, source: ImageSource) -> Prepared:
         """Decoding and resizing: the work that can overlap the network."""
-        image = read_image(source)
-        largest = min(math.sqrt(1e6 * self.max_megapixels / math.prod(image.size)), MAX_SIDE / max(image.size))
-        base = min(SHORT_SIDE / min(image.size), LONG_SIDE / max(image.size))
-        factors = [base * scale for scale in SCALES] if self.multi_scale else [1.0]
-        if self.close_ups and not self.multi_scale and min(image.size) * min(1, largest) > LARGE_IMAGE:
-            factors.append(REDUCED_SIDE / min(image.size))
-        return Prepared(image, [_resized(image, min(factor, largest)) for factor in factors])
+        image = read_image(source, self.bgr)
+        largest = math.sqrt(1e6 * (self.max_megapixels or math.inf) / math.prod(image.size))
+        if self.multi_scale:
+            base = min(SHORT_SIDE / min(image.size), LONG_SIDE / max(image.size))
+            return Prepared(image, [_pixels(_resized(image, min(base * scale, largest))) for scale in SCALES])
+        views = [_resized(image, min(1, largest))]
+        if self.close_ups and (side := min(views[0].size)) > LARGE_IMAGE:
+            steps = math.ceil(math.log(side / REDUCED_SIDE, LARGEST_STEP))
+            for _ in range(steps):
+                views.append(_resized(views[-1], (REDUCED_SIDE / side) ** (1 / steps)))
+        return Prepared(image, [*map(_pixels, views)])
 
     @torch.inference_mode()
     def find(self, prepared: Prepared) -> Faces:
         size = prepared.image.size
-        views = [view.to(self.device) for view in prepared.views]
-        faces = self._vote(views, *size) if self.multi_scale else self._search(views, *size)
+        faces = (self._vote if self.multi_scale else self._search)(prepared.views, *size)
         with torch.inference_mode(False):  # Gives ordinary tensors, which the caller may change in place.
-            return faces.cpu().clipped(*size)
+            return faces.clipped(*size)
 
     def _look(self, view: Tensor, width: int, height: int, threshold: float) -> Faces:
-        faces = suppress(Faces(*self._run(view[None]))[0], threshold)
-        return faces.scaled(width / view.shape[1], height / view.shape[0])
+        found = []
+        for rows, columns in plan_tiles(*view.shape[:2]):
+            faces = self._candidates(view[rows.pixels, columns.pixels], threshold)
+            faces = faces.moved(columns.pixels.start, rows.pixels.start)
+            x, y = faces.centres.T
+            found.append(faces[columns.owns(x) & rows.owns(y)])
+        return suppress(joined(found), threshold).scaled(width / view.shape[1], height / view.shape[0])
+
+    def _candidates(self, tile: Tensor, threshold: float) -> Faces:
+        boxes, scores, landmarks = (each[0] for each in self._run(tile[None].contiguous().to(self.device)))
+        faces = Faces(boxes, scores, landmarks if self.candidates.network.config.landmarks else landmarks[:, :0])
+        return faces[(scores > threshold).nonzero()[:, 0]].cpu()
 
     def _search(self, views: list[Tensor], width: int, height: int) -> Faces:
-        faces, *reduced = (self._look(view, width, height, self.threshold) for view in views)
-        for found in reduced:
-            faces = with_close_ups(faces, found[found.sizes.amax(1) * views[0].shape[1] > CLOSE_UP * width])
+        faces = self._look(views[0], width, height, self.threshold)
+        for larger, view in pairwise(views):
+            found = self._look(view, width, height, self.threshold)
+            faces = with_close_ups(faces, found[found.sizes.amax(1) * larger.shape[1] > CLOSE_UP * width])
         return faces
 
     def _vote(self, views: list[Tensor], width: int, height: int) -> Faces:
@@ -121,6 +161,7 @@ class Detector:
         threshold = min(self.threshold, BENCHMARK_THRESHOLD)
         found = []
         for scale, view in zip(SCALES, views, strict=True):
+            view = view.to(self.device)  # Once for both looks.
             mirrored = self._look(view.flip(1), width, height, threshold).mirrored(width)
             for faces in (self._look(view, width, height, threshold), mirrored):
                 if scale < 1:

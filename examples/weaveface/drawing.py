@@ -16,7 +16,7 @@ def draw_faces(image: Image.Image, faces: Faces) -> None:
         side = min(box[2] - box[0], box[3] - box[1])
         stroke = max(1, round(side / 50), max(image.size) // 1500)
         canvas.rectangle(box, outline="lime", width=stroke)
-        for point, colour in zip(landmarks, LANDMARK_COLOURS, strict=True):
+        for point, colour in zip(landmarks, LANDMARK_COLOURS, strict=False):
             canvas.circle(point, stroke, fill=colour)
         if side >= 30:
             size = max(10, side // 6)

@@ -45,8 +45,10 @@ def export_onnx(network: WeaveFace, path: Path, report: Callable[[str], object] 
     if getattr(network.backbone, "fixed_size", None):
         raise ExportError(f"{network.config.backbone} is built for one input size, so it cannot be exported for any")
     candidates = Candidates(deepcopy(network).cpu().float()).eval()
+    outputs = OUTPUTS if network.config.landmarks else OUTPUTS[:2]
+    candidates.register_forward_hook(lambda _module, _inputs, results: results[: len(outputs)])
     report("1/2 Tracing the network")
-    axes = {name: {0: "batch", 1: "anchors"} for name in OUTPUTS} | {"image": {0: "batch", 1: "height", 2: "width"}}
+    axes = {name: {0: "batch", 1: "anchors"} for name in outputs} | {"image": {0: "batch", 1: "height", 2: "width"}}
     written: Any = BytesIO()
     # PyTorch's default exporter takes minutes over free sizes. This one warns of each shape check; we compare values.
     with warnings.catch_warnings(action="ignore"):
@@ -55,7 +57,7 @@ def export_onnx(network: WeaveFace, path: Path, report: Callable[[str], object] 
             (_noise(TRACED_SHAPE),),
             written,
             input_names=["image"],
-            output_names=list(OUTPUTS),
+            output_names=list(outputs),
             dynamic_axes=axes,
             opset_version=18,
             dynamo=False,

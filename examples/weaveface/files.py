@@ -1,8 +1,10 @@
 """Reading lines of numbers, and writing files without losing any."""
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 from typing import NamedTuple
 
 import numpy as np
@@ -63,18 +65,36 @@ def refuse_existing(path: Path) -> None:
         raise InputError(f"{path} already exists: remove it or choose another name")
 
 
+@contextmanager
+def _staged(path: Path, content: bytes) -> Iterator[Path]:
+    """A hidden file beside `path` that holds all of `content`, and is gone afterwards. An error names `path`."""
+    partial = path.with_name(f".{token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
 def write_new(path: Path, content: bytes) -> None:
-    """Creates `path`, and fails rather than overwrite it."""
+    """Creates `path` whole or not at all, and fails rather than overwrite it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        file.write(content)
+    with _staged(path, content) as partial:
+        path.touch(exist_ok=False)  # Claims the name. A hard link would too, but memory cards have none.
+        try:
+            partial.replace(path)
+        except OSError:
+            path.unlink()
+            raise
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replaces `path` such that a kill at any moment leaves either the old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with _staged(path, content) as partial:
+        partial.replace(path)

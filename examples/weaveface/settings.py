@@ -9,7 +9,7 @@ from weaveface.errors import InputError
 PAPER_SIZE = (640, 480)
 DEFAULT_THRESHOLD = 0.5  # The model card has the precision and recall behind it.
 BENCHMARK_THRESHOLD = 0.02
-MAX_MEGAPIXELS = 8.3  # A 4K frame, and more than the largest view of the multi-scale test.
+BENCHMARK_FACES = 750  # The most that one of its files holds.
 
 
 class RecipeKind(NamedTuple):
@@ -53,6 +53,7 @@ class Config:
     divisor: int = 2
     scans: int = 2
     init: str = "paper"
+    landmarks: bool = True  # False if it was never trained on any
 
     def __post_init__(self) -> None:
         if self.layers is None:

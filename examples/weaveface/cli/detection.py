@@ -1,7 +1,10 @@
 """The commands that find faces and score them."""
 
+import gc
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -19,9 +22,19 @@ from weaveface.files import write_new
 from weaveface.settings import (
     BENCHMARK_THRESHOLD,
     DEFAULT_THRESHOLD,
-    MAX_MEGAPIXELS,
     require_range,
 )
+
+
+@contextmanager
+def _nothing_to_collect() -> Iterator[None]:
+    """For imports. Searching their objects for garbage, now and at exit, takes a third of the time for one photo."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def detect(
@@ -32,13 +45,14 @@ def detect(
     wider: Annotated[Path | None, Option(metavar="DIR", help="Write WIDER FACE's files, at threshold 0.02.")] = None,
     multi_scale: Annotated[bool, Option("--multi-scale", help="The paper's test: four sizes, also mirrored.")] = False,
     threshold: Annotated[float, Option(help="Faces must score over this.")] = DEFAULT_THRESHOLD,
-    close_ups: Annotated[bool, Option(help="Also search a reduced copy of a large image. Off with --wider.")] = True,
-    max_megapixels: Annotated[float, Option(help="Larger images are reduced to this.")] = MAX_MEGAPIXELS,
+    close_ups: Annotated[bool, Option(help="Also search reduced copies of a large image. Off with --wider.")] = True,
+    max_megapixels: Annotated[float | None, Option(help="Reduce larger images to this, to save time.")] = None,
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
 ) -> None:
     """Find faces. The exit code is 1 if any image could not be done."""
-    from weaveface.detect import as_record, find_images, plan_wider_files, write_drawing, write_wider_file
-    from weaveface.detector import Detector
+    with _nothing_to_collect():
+        from weaveface.detect import as_record, find_images, plan_wider_files, write_drawing, write_wider_file
+        from weaveface.detector import Detector
 
     require_range("threshold", threshold, 0, 1)
     images, problems = find_images(paths)

@@ -41,7 +41,7 @@ def export(output: Annotated[Path, Argument(help="The .onnx file to create.")], 
 
 def summary(
     context: typer.Context,
-    weights: Annotated[Path | None, Option(help="Describe this file's model instead.")] = None,
+    weights: Annotated[str | None, Option(help="Describe this included model, or this file's, instead.")] = None,
     size: Annotated[tuple[int, int], Option(metavar="WIDTH HEIGHT", help="The image's size.")] = PAPER_SIZE,
     backbone: Backbone = Config.backbone,
     neck: Neck = Config.neck,
@@ -57,9 +57,9 @@ def summary(
     from weaveface.weights import load
 
     config = settings_from(Config, context.params)
-    if weights and config != Config():
+    if weights is not None and config != Config():
         raise InputError("--weights decides the model: leave out the other model options")
-    network = load(weights) if weights else WeaveFace(config)
+    network = WeaveFace(config) if weights is None else load(weights)
     costs = stage_costs(network, *size)
     table = Table(
         "stage", *(Column(title, justify="right") for title in ("parameters", f"GMACs at {size[0]}x{size[1]}"))

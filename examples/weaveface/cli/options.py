@@ -31,9 +31,7 @@ def execution_option(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Execution")
 
 
-Weights = Annotated[
-    Path | None, Option(help="Our .safetensors, or a .pth of the authors'. By default the included ones.")
-]
+Weights = Annotated[str | None, Option(help="An included model's name, our .safetensors, or a .pth of the authors'.")]
 Backbone = Annotated[str, model_option("eresnet, mobilenetv1_025, or any timm model with a pyramid.")]
 Neck = Annotated[str, model_option("bifpn, fpn or panet.")]
 Fusion = Annotated[str, model_option("weave, sum, sum_ss2d, concat_ss2d or cross_attention.")]
