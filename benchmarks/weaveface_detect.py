@@ -1,5 +1,7 @@
 """Where `weaveface detect` spends its time, and how long `weaveface evaluate` takes."""
 
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -41,18 +43,33 @@ def breakdown(detector: Detector, images: Sequence[Path], device: str) -> dict[s
 
     clock(detector, "prepare", on_device=False)
     clock(detector, "find", on_device=True)
-    clock(detector.candidates.network, "forward", on_device=True)
+    clock(detector, "_run", on_device=True)  # Outside the CUDA graphs: no capture may wait for the GPU.
     start = time.perf_counter()
     faces = [len(result[1]) for result in detector.stream(images) if isinstance(result, tuple)]
     total, milliseconds = time.perf_counter() - start, 1e3 / len(images)
     return {
         "faces": round(sum(faces) / len(images)),
         "total, ms": total * milliseconds,
-        "network, ms": seconds["forward"] * milliseconds,
+        "network, ms": seconds["_run"] * milliseconds,
         "decoding, ms": seconds["prepare"] * milliseconds,
         "waiting for it, ms": (total - seconds["find"]) * milliseconds,
-        "post-processing, %": 100 * (seconds["find"] - seconds["forward"]) / total,
+        "post-processing, %": 100 * (seconds["find"] - seconds["_run"]) / total,
     }
+
+
+def start_rows(photo: Path, weights: str | None, device: str) -> list[dict[str, Any]]:
+    """Whole processes, with the kernels already on disk."""
+    detect = ["-m", "weaveface", "detect", str(photo), "--device", device, *(["--weights", weights] if weights else [])]
+    commands = {"python -c 'import torch'": ["-c", "import torch"], "weaveface detect photo.jpg": detect}
+    work = {
+        name: partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
+        for name, arguments in commands.items()
+    }
+    seconds = [timing.median / 1e3 for timing in time_side_by_side(work, "cpu", rounds=7).values()]
+    return [
+        {"command": name, "seconds": each, "times the import": each / seconds[0]}
+        for name, each in zip(commands, seconds, strict=True)
+    ]
 
 
 def evaluation_rows(data: Path) -> list[dict[str, Any]]:
@@ -72,16 +89,19 @@ def evaluation_rows(data: Path) -> list[dict[str, Any]]:
     ]
 
 
-def main(data: Path = ROOT.parent / "shared/data", weights: Path | None = None, device: str = DEFAULT_DEVICE) -> None:
+def main(data: Path = ROOT.parent / "shared/data", weights: str | None = None, device: str = DEFAULT_DEVICE) -> None:
     images = sorted((data / "widerface/val/images").glob("*/*.jpg"))[:: 1 if device == "cuda" else 10]
     rows = []
     cases = {"trained": load(weights), "every anchor passes": with_every_anchor_passing(load(weights))}
     for label, multi_scale in product(cases, (False, True)):
         detector = Detector(cases[label], BENCHMARK_THRESHOLD, multi_scale, device=device, close_ups=False)
         Detector(cases[label], device=device)(images[0])
-        timings = breakdown(detector, images[::20] if multi_scale else images, device)
+        some = images if label == "trained" else images[:20]
+        timings = breakdown(detector, some[::20] if multi_scale else some, device)
         rows.append({"weights": label, "test": "multi-scale" if multi_scale else "own size", **timings})
-    for name, where, table in (("detect", device, rows), ("evaluate", "cpu", evaluation_rows(data))):
+    tables = {"detect": rows, "start": start_rows(images[0], weights, device), "evaluate": evaluation_rows(data)}
+    for name, table in tables.items():
+        where = "cpu" if name == "evaluate" else device
         save(f"weaveface-{name}", where, table)
         publish("weaveface-speed.md", name, where, table)
 

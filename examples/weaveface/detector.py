@@ -24,8 +24,9 @@ from weaveface.weights import load
 SHORT_SIDE, LONG_SIDE = 1024, 1920
 SCALES = (0.5, 1.0, 1.5, 2.0)
 SMALLEST_WHEN_REDUCED, LARGEST_WHEN_ENLARGED = 30, 100
-# The network learns faces of up to about 450 pixels. Each reduced view looks for the close-ups of the view before it.
-CLOSE_UP, LARGE_IMAGE, REDUCED_SIDE, LARGEST_STEP = 300, 600, 320, 4
+# The network learns faces of up to about 450 pixels, and misses soft ones well below that. So each reduced view adds
+# the faces that are over CLOSE_UP pixels in the view before it.
+CLOSE_UP, LARGE_IMAGE, REDUCED_SIDE, LARGEST_STEP = 100, 600, 320, 4
 
 
 class Prepared(NamedTuple):

@@ -101,7 +101,8 @@ def joined(groups: Sequence[Faces]) -> Faces:
 
 def suppress(faces: Faces, threshold: float) -> Faces:
     """All that score over `threshold` and survive non-maximum suppression, best first."""
-    ranking = ((faces.scores > threshold) & faces.boxes.isfinite().all(1)).nonzero()[:, 0]
+    ranking = (faces.scores > threshold).nonzero()[:, 0]
+    ranking = ranking[faces.boxes[ranking].isfinite().all(1)]
     ranking = ranking[faces.scores[ranking].argsort(descending=True, stable=True)]
     return faces[ranking[nms(faces.boxes[ranking])]]
 

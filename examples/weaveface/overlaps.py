@@ -59,8 +59,7 @@ def nms(boxes: Tensor) -> Tensor:
     while len(waiting):
         size = _BLOCK + 4 * len(kept)
         block, waiting = waiting[:size], waiting[size:]
-        is_free = torch.ones(len(block), dtype=torch.bool)
-        is_free[find_pairs(boxes[block], boxes[kept], are_one_face)[0]] = False
-        block = block[is_free]
+        if len(kept):
+            block = block[find_pairs(boxes[block], boxes[kept], are_one_face)[0].bincount(minlength=len(block)) == 0]
         kept = torch.cat([kept, block[_survivors(boxes[block])]])
     return kept

@@ -156,6 +156,7 @@ def test_no_output_has_landmarks_if_the_network_never_saw_any(detect, monkeypatc
     assert record["faces"] == [{"box": [20, 10, 50, 50], "score": 0.8808, "landmarks": []}]
     with Image.open("out/x.png") as drawing:
         assert (drawing.getpixel((20, 30)), drawing.getpixel((35, 30))) == ((0, 255, 0), (60, 60, 60))
+    monkeypatch.setattr("weaveface.export.TRACED_SHAPE", (2, 64, 96, 3))
     export_onnx(WeaveFace(network.config), Path("boxes.onnx"))
     assert [output.name for output in onnxruntime.InferenceSession("boxes.onnx").get_outputs()] == ["boxes", "scores"]
 

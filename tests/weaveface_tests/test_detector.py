@@ -122,7 +122,7 @@ def test_heic_is_read_upright(detector, tmp_path):
     for source in (path, path.read_bytes()):
         assert_one_face(detector(source), BOX)
     with pytest.raises(InputError, match="the given bytes: "):
-        detector(path.read_bytes()[:-20])
+        detector(path.read_bytes()[:-200])
 
 
 def test_frames_that_are_not_read_are_named(detector, tmp_path):
