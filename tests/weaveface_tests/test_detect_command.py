@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnxruntime
-import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -90,6 +89,8 @@ def test_missing_weights_are_not_replaced_by_the_included_ones(tmp_path):
 
 
 def test_every_picture_in_a_folder_is_read_or_named(detect):
+    import pillow_heif
+
     Path("all").mkdir()
     formats = {"JPEG": "a.jpe b.JFIF c.jpg_large d", "PNG": "e.apng", "DIB": "f.dib", "PPM": "g.pnm", "TIFF": "x.NEF"}
     for kind, names in formats.items():

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import matplotlib.cbook
 import numpy as np
-import pillow_heif
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageDraw
@@ -114,6 +113,8 @@ def test_a_stream_that_refills_one_buffer_gives_each_frame_its_own_faces(detecto
 
 
 def test_heic_is_read_upright(detector, tmp_path):
+    import pillow_heif
+
     exif, path = Image.Exif(), tmp_path / "IMG_1.HEIC"
     exif[ExifTags.Base.Orientation] = 6
     stored = dark_box(SIZE, BOX).transpose(Image.Transpose.ROTATE_90)

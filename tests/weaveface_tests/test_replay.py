@@ -101,6 +101,22 @@ def test_graphs_share_their_memory():
     assert scratch <= sum(each["total_size"] for each in ours) < 2 * scratch
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_the_detector_is_captured_and_leaves_others_free_to_capture(dtype):
+    detector = Detector(device="cuda")
+    with torch.inference_mode(), torch.autocast("cuda", dtype, enabled=dtype is not None):
+        for width in (160, 200, 160):
+            rgb = torch.randint(256, (1, 120, width, 3), dtype=torch.uint8, device="cuda")
+            for actual, expected in zip(replayed(detector._run, rgb), detector.candidates(rgb), strict=True):
+                assert_near(actual, expected)
+    assert len(detector._run._graphs) == 2
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        noise = torch.rand(9, device="cuda")
+    graph.replay()
+    assert len(noise.unique()) == 9
+
+
 def run_out_of_memory(x):
     if torch.cuda.is_current_stream_capturing():
         x.new_empty(2**40)
@@ -124,19 +140,3 @@ def test_a_failed_capture_runs_eagerly_and_leaves_cuda_usable(obstacle):
     other = replay.Replayer(layer)
     torch.testing.assert_close(replayed(other, x), layer(x))
     assert len(other._graphs) == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_the_detector_is_captured_and_leaves_others_free_to_capture(dtype):
-    detector = Detector(device="cuda")
-    with torch.inference_mode(), torch.autocast("cuda", dtype, enabled=dtype is not None):
-        for width in (160, 200, 160):
-            rgb = torch.randint(256, (1, 120, width, 3), dtype=torch.uint8, device="cuda")
-            for actual, expected in zip(replayed(detector._run, rgb), detector.candidates(rgb), strict=True):
-                assert_near(actual, expected)
-    assert len(detector._run._graphs) == 2
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        noise = torch.rand(9, device="cuda")
-    graph.replay()
-    assert len(noise.unique()) == 9
