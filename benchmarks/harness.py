@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 DOCS = ROOT / "docs"
 DEFAULT_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GPU_SHARE = 0.1  # Of the time that a CPU's measurement takes: a GPU's calls are shorter, and steadier.
 
 Work = Callable[[], object]
 
@@ -44,6 +45,7 @@ def time_side_by_side(
 ) -> dict[str, Timing]:
     """Times each contender for about `seconds`, taking turns so that a drift of the machine hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    seconds *= GPU_SHARE if device == "cuda" else 1.0
     for work in contenders.values():
         _seconds(work, device)
     for _ in range(rounds):
@@ -73,8 +75,8 @@ def peak_megabytes(work: Work, device: str) -> float:
     return max(accumulate((event.nbytes() for event in events), initial=0)) / 1e6
 
 
-def graphed(work: Work) -> Work:
-    """The same GPU work, replayed from a CUDA graph."""
+def graphed(work: Work, repeats: int = 1) -> Work:
+    """The same GPU work, `repeats` times over, replayed from a CUDA graph."""
     warm_up = torch.cuda.Stream()
     warm_up.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(warm_up):
@@ -82,7 +84,8 @@ def graphed(work: Work) -> Work:
     torch.cuda.current_stream().wait_stream(warm_up)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        work()
+        for _ in range(repeats):
+            work()
     return graph.replay
 
 

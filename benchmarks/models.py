@@ -40,6 +40,8 @@ def baselines(model: nn.Module, device: str) -> dict[str, nn.Module]:
         print("mamba-ssm is not installed, so the authors' way is left out.")
         return {}
     authors = peers.as_its_authors_run_it(model)
+    if device == "cuda":  # There it also runs from a CUDA graph.
+        return {"authors' way": _WithoutOurKernels(authors)}
     compiled: Any = torch.compile(authors)
     return {"authors' way": _WithoutOurKernels(authors), "authors' way, torch.compile": _WithoutOurKernels(compiled)}
 
@@ -79,11 +81,7 @@ def compare(work: Mapping[str, Work], device: str, seconds: float = 2.0) -> list
         for name, each in work.items()
         if device == "cuda" or not name.startswith(("authors", "YuNet"))
     }
-    graphs = {
-        f"{name}, CUDA graph": graphed(each)
-        for name, each in work.items()
-        if device == "cuda" and "compile" not in name
-    }
+    graphs = {f"{name}, CUDA graph": graphed(each) for name, each in work.items() if device == "cuda"}
     timings = time_side_by_side({**work, **graphs}, device, seconds)
     ours = next(iter(timings.values())).median
     return [

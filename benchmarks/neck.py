@@ -1,7 +1,7 @@
 """WeaveFace's neck beside the authors' way of running it and a convolutional BiFPN; then other widths and sizes."""
 
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -60,22 +60,33 @@ def convolutional_inference(width: int, size: tuple[int, int], maps: list[Tensor
     return {name: partial(model.eval(), inputs) for name, (model, inputs) in convolutional(width, size, maps).items()}
 
 
-def our_neck(device: str) -> WeaveBiFPN:
-    return WeaveBiFPN([INPUTS] * 3, device=device)
+def our_neck(device: str, fusion: str = "weave") -> WeaveBiFPN:
+    return WeaveBiFPN([INPUTS] * 3, fusion=fusion, device=device)
 
 
 @torch.no_grad()
 def inference(device: str) -> list[dict[str, Any]]:
     maps = pyramid(1, VGA, device)
-    return compare(
-        inference_beside_baselines(our_neck(device), maps, device) | convolutional_inference(64, VGA, maps), device
-    )
+    work = inference_beside_baselines(our_neck(device), maps, device)
+    work["weave2"] = partial(our_neck(device, "weave2").eval(), maps)
+    return compare(work | convolutional_inference(64, VGA, maps), device)
+
+
+def _training_steps(device: str) -> dict[str, Work]:
+    maps = pyramid(training_batch(device), TRAINING_SIZE, device)
+    others = {name: training_step(*pair) for name, pair in convolutional(64, TRAINING_SIZE, maps).items()}
+    work = training_beside_baselines(our_neck(device), maps, device)
+    return work | {"weave2": training_step(our_neck(device, "weave2"), maps)} | others
 
 
 def training(device: str) -> list[dict[str, Any]]:
-    maps = pyramid(training_batch(device), TRAINING_SIZE, device)
-    others = {name: training_step(*pair) for name, pair in convolutional(64, TRAINING_SIZE, maps).items()}
-    return compare(training_beside_baselines(our_neck(device), maps, device) | others, device, 4.0)
+    return compare(_training_steps(device), device, 4.0)
+
+
+def training_bfloat16(device: str) -> list[dict[str, Any]]:
+    """Autocast's cache would hide the weights' casts, and cannot be captured."""
+    autocast = torch.autocast(device, torch.bfloat16, cache_enabled=False)
+    return compare({name: autocast(step) for name, step in _training_steps(device).items()}, device, 4.0)
 
 
 def training_cost(device: str) -> list[dict[str, Any]]:
@@ -89,7 +100,10 @@ def shapes(device: str) -> list[dict[str, Any]]:
     for width, scans, size in SHAPES:
         maps, neck = pyramid(1, size, device), WeaveBiFPN([INPUTS] * 3, width, scans=scans, device=device)
         work: dict[str, Work] = {"ours": partial(neck.eval(), maps), **convolutional_inference(width, size, maps)}
-        ours, *others = (timing.median for timing in time_side_by_side(work, device).values())
+        if scans == 2:
+            work["weave2"] = partial(WeaveBiFPN([INPUTS] * 3, width, fusion="weave2", device=device).eval(), maps)
+        times = {name: timing.median for name, timing in time_side_by_side(work, device).items()}
+        ours, second, others = times.pop("ours"), times.pop("weave2", None), times.values()
         described = {"width": width, "scans": scans, "image": f"{size[1]}x{size[0]}", "ours, ms": ours}
         rows.append(
             described
@@ -97,6 +111,7 @@ def shapes(device: str) -> list[dict[str, Any]]:
                 "ms per megapixel": ours * 1e6 / size[0] / size[1],
                 "effdet, ms": min(others),
                 "ours / effdet": ours / min(others),
+                "weave2 / effdet": second and second / min(others),
             }
         )
     return rows
@@ -106,10 +121,20 @@ def first_call(device: str) -> list[dict[str, Any]]:
     return time_first_call(FIRST_CALL, device)
 
 
-def main(device: str = DEFAULT_DEVICE) -> None:
+TABLES = {
+    measure.__name__.replace("_", "-"): measure
+    for measure in (inference, training, training_bfloat16, training_cost, shapes, first_call)
+}
+
+
+def main(tables: Annotated[list[str] | None, typer.Argument()] = None, device: str = DEFAULT_DEVICE) -> None:
+    """Makes the named tables, or all of them."""
+    if unknown := set(tables or ()) - TABLES.keys():
+        raise typer.BadParameter(f"the tables are {', '.join(TABLES)}, not {', '.join(sorted(unknown))}")
     torch.manual_seed(0)
-    for measure in (inference, training, training_cost, shapes, first_call):
-        report("speed.md", f"neck-{measure.__name__.replace('_', '-')}", device, measure(device))
+    for name in tables or TABLES:
+        if device == "cuda" or name != "training-bfloat16":
+            report("speed.md", f"neck-{name}", device, TABLES[name](device))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from benchmarks import peers
 from benchmarks.harness import (
     DEFAULT_DEVICE,
     DOCS,
+    Timing,
     Work,
     graphed,
     peak_megabytes,
@@ -27,6 +28,7 @@ from weave_fusion.ops.scan import scan
 from weave_kernels.interface import ScanInputs
 
 DIRECTIONS, STATES = 2, 16
+REPLAYS = 10  # In one CUDA graph, since starting it and waiting for it take as long as a small scan.
 OURS, MAMBAS_LAYOUT = "ours", "selective_scan"
 # These peers hold tokens x channels x states several times over.
 MOST_UPDATES = {"loop": 2e8, "mambapy": 2e8}
@@ -87,10 +89,12 @@ def measure(case: Case, device: str) -> list[dict[str, Any]]:
     for step, work in (("forward", forward), ("forward + backward", both)):
         memory = {name: peak_megabytes(each, device) for name, each in work.items() if name != "loop"}
         launches = {"eager": work} | (
-            {"graph": {name: graphed(each) for name, each in work.items()}} if device == "cuda" else {}
+            {"graph": {name: graphed(each, REPLAYS) for name, each in work.items()}} if device == "cuda" else {}
         )
         for launch, contenders in launches.items():
             timings = time_side_by_side(contenders, device, seconds=0.3)
+            if launch == "graph":
+                timings = {name: Timing(*(ms / REPLAYS for ms in timing)) for name, timing in timings.items()}
             described = {
                 **case._asdict(),
                 "dtype": str(case.dtype).removeprefix("torch."),

@@ -1,11 +1,13 @@
 """Runs Triton kernels on the CPU, in Triton's interpreter."""
 
 import os
+from functools import cache
 
 
 def interpret():
     """Call before Triton is first imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     # The interpreter patches all of `triton.language` anew at each call of one jitted function from another, which
@@ -19,6 +21,12 @@ def interpret():
         return patch_and_call(function, *args, **kwargs)
 
     InterpretedFunction.__call__ = call
+    InterpretedFunction.rewrite = cache(InterpretedFunction.rewrite)
+    # It builds a table of all dtypes at each look-up.
+    look_up, known = interpreter._get_np_dtype, {}
+    interpreter._get_np_dtype = lambda kind: (
+        known.get(kind.scalar.name) or known.setdefault(kind.scalar.name, look_up(kind))
+    )
     # Its overflow checks only feed assertions that it does not run.
     object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)
 

@@ -1,8 +1,6 @@
 """The fused node against the same module, layer by layer in float64."""
 
 import copy
-import os
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,7 +20,6 @@ from helpers import (
     perturbed,
     pyramid,
 )
-from tf32 import truncating_products
 from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend, use_fast_path
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -34,31 +31,34 @@ def operators(module, *maps):
     return recorder.names
 
 
-def results(module, maps, dout):
+def results(module, maps, dout, autocast=None):
     parameter = next(module.parameters())
     maps = [x.detach().to(parameter).requires_grad_() for x in maps]
-    with torch.no_grad():
-        found = {"inference": copy.deepcopy(module).eval()(*maps)}
-    found["out"] = module(*maps)
+    with torch.autocast(parameter.device.type, autocast, enabled=autocast is not None):
+        with torch.no_grad():
+            found = {"inference": copy.deepcopy(module).eval()(*maps)}
+        found["out"] = module(*maps)
     inputs = {"own": maps[0], "neighbour": maps[1], **dict(module.named_parameters())}
-    gradients = torch.autograd.grad(found["out"], list(inputs.values()), dout.to(parameter))
+    gradients = torch.autograd.grad(found["out"], list(inputs.values()), dout.to(found["out"]))
     return found | dict(zip(inputs, gradients, strict=True)) | dict(module.named_buffers())
 
 
-def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32):
+def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32, autocast=None):
+    """Gives the output's largest error."""
     module, maps = module.to(dtype), [x.to(dtype) for x in maps]
     dout = torch.randn_like(maps[0])
-    with use_backend("reference"):
-        expected = results(copy.deepcopy(module).double(), maps, dout)
+    with use_backend("reference" if maps[0].numel() < 10**5 else "portable"):
+        expected = results(copy.deepcopy(module).to(device_of(backend), torch.float64), maps, dout)
     with use_backend(backend):
-        actual = results(module.to(device_of(backend)), maps, dout)
+        actual = results(module.to(device_of(backend)), maps, dout, autocast)
     for name, exact in expected.items():
         # Where BatchNorm takes a shift out again, its gradient is 0 but for the rounding of terms like the gain's.
         is_zero = name.endswith("norm.bias") and exact.abs().max() < 1e-12
         floor = expected[name.replace("bias", "weight")].abs().max().item() if is_zero else 0.0
         if name == "input_weights":  # LayerNorm takes most of a scale out again, so this sum's terms nearly cancel.
-            floor = (expected["own"] * maps[0]).norm().item()
+            floor = (expected["own"].cpu() * maps[0]).norm().item()
         assert_near(actual[name], exact, tolerance, name, floor)
+    return (actual["out"] - expected["out"]).abs().max().item()
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -165,12 +165,31 @@ def test_half_precision_rounds_only_the_results(backend, dtype):
 
 
 @needs("triton")
-def test_tf32_as_on_a_gpu_by_default(monkeypatch):
-    """Triton's interpreter multiplies in float32, so here its operands lose the 13 bits that the tensor cores drop."""
+@pytest.mark.parametrize("precision", ["tf32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_products_round_their_operands(precision, monkeypatch):
+    """TF32, which is the default, has the digits of float16. Triton's interpreter cannot multiply in bfloat16."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    with truncating_products() if os.environ.get("TRITON_INTERPRET") else nullcontext([None]) as truncated:
-        compare("triton", perturbed(FusionNode(32, scans=1, d_state=2)), pyramid([32, 32], 4, 6), 32 * 2**-10)
-    assert truncated
+    autocast = None if precision == "tf32" else getattr(torch, precision)
+    node, unit = perturbed(FusionNode(32, scans=1, d_state=2)), torch.finfo(autocast or torch.float16).eps
+    error = compare("triton", node, pyramid([32, 32], 2, 4), (8 if autocast else 4) * unit, autocast=autocast)
+    assert error > unit / 16
+
+
+@needs("triton")
+def test_a_program_sums_a_weights_gradient_over_several_tiles(monkeypatch):
+    monkeypatch.setattr("weave_kernels.triton.node._PROGRAMS", 1)
+    compare("triton", perturbed(WMF(4, scans=1, d_state=1)), torch.randn(2, 1, 4, 3, 11))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "batch", "autocast"),
+    [(64, 16, None), (64, 16, torch.bfloat16), (64, 2, torch.float16), (320, 2, None), (320, 2, torch.bfloat16)],
+)
+def test_a_batch_that_fills_a_gpu(channels, batch, autocast):
+    for _ in range(2):  # A plan's second run takes another path.
+        node, maps = perturbed(FusionNode(channels, init="mamba")), pyramid([channels] * 2, 31, 40, batch)
+        compare("triton", node, maps, 8 * torch.finfo(autocast).eps if autocast else 1e-4, autocast=autocast)
 
 
 @pytest.mark.parametrize("backend", KERNELS)

@@ -54,13 +54,12 @@ def in_float64(inputs):
     return inputs.with_tensors(x.double().cpu() for x in inputs.tensors)
 
 
-def compare(backend, inputs, through_last=False, gradient_tolerance=1e-4, floor_of_dA=1e-30):
+def compare(backend, inputs, through_last=False, gradient_tolerance=1e-4):
     with use_backend(backend):
         actual = outputs_and_gradients(scan, inputs, through_last)
     expected = outputs_and_gradients(reference.scan, in_float64(inputs), through_last)
-    for name, ours, exact in zip(NAMES, actual, expected, strict=True):
-        floor = floor_of_dA if name == "dA" else 1e-30  # Kernels flush denormals.
-        assert_near(ours, exact, gradient_tolerance if name.startswith("d") else 1e-4, name, floor)
+    for name, ours, exact in zip(NAMES, actual, expected, strict=True):  # Kernels flush denormals.
+        assert_near(ours, exact, gradient_tolerance if name.startswith("d") else 1e-4, name, floor=1e-30)
 
 
 @pytest.mark.parametrize("backend", FAST)
@@ -80,9 +79,7 @@ def test_any_shape_stride_and_decay(backend):
         layouts = [pick(*LAYOUTS) for _ in range(4)]
         states = pick(3, 1, 4, 16, *([] if few else [17, 40]))
         inputs = make(backend, shape, states, directions, pick(1.0, 1e-6, 50.0), pick(True, False), layouts)
-        # Triton's dA can be small beside the last state's term, whose rounding it holds.
-        floor = 1.0 if backend == "triton" else 1e-30
-        compare(backend, inputs, through_last=pick(False, True), floor_of_dA=floor)
+        compare(backend, inputs, through_last=pick(False, True))
 
     check()
 

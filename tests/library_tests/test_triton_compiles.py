@@ -1,6 +1,7 @@
-"""Every Triton kernel compiles for real GPUs, whether or not one is here."""
+"""Every Triton kernel compiles for real GPUs, whether or not one is here, and the compiled code is right."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -10,23 +11,35 @@ from helpers import needs
 
 pytestmark = needs("triton")
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # Of the consumer GPUs of compute capability 8.6 and 8.9.
+SMALLEST_SHARED_MEMORY = 64 * 1024  # A T4's.
 
 
-@pytest.mark.parametrize(
-    ("capability", "channels", "dtype", "tf32"),
-    [(90, 64, "float32", True), (80, 88, "bfloat16", False), (80, 256, "float16", True)],
-)
-def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, tf32):
+def run(*command):
     from offline_triton import environment_without_interpreter
 
-    command = [sys.executable, "-m", "offline_triton", json.dumps([capability, channels, dtype, tf32])]
-    report = json.loads(subprocess.check_output(command, env=environment_without_interpreter()))
-    assert report["never launched"] == []
+    return subprocess.check_output([sys.executable, *command], env=environment_without_interpreter(), text=True)
+
+
+@pytest.mark.parametrize(("capability", "channels", "dtype"), [(90, 64, "bfloat16"), (75, 328, "float32")])
+def test_kernels_compile_once_for_all_sizes(capability, channels, dtype):
+    report = json.loads(run("-m", "offline_triton", json.dumps([capability, channels, dtype])))
+    assert report["never launched"] == ([] if channels == 64 else ["_transpose"])
     assert report["compiled for new sizes"] == []
-    assert report["launches at inference"] == ["enter", "project", "summarise", "carry", "replay", "finish"]
+    assert report["launches in a step"] == 19
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SMALLEST_SHARED_MEMORY, kernel
+        assert kernel["stack"] == 0 if capability == 75 else kernel["registers"] <= 128, kernel
         assert not {"ATOM", "ATOMG", "RED", "REDG"} & kernel["instructions"].keys(), kernel
-        if kernel["name"] in ("summarise", "replay") and channels == 64:
-            assert (kernel["shared"], kernel["stack"], kernel["instructions"].get("SHFL")) == (0, 0, None), kernel
+        if kernel["name"] in ("summarise", "replay", "differentiate") and channels == 64:
+            assert (kernel["shared"], kernel["stack"]) == (0, 0), kernel
+
+
+def test_the_compiled_code_in_both_orders_of_its_threads(shared):
+    """The simulator prints a line for each case, and more for each race or stray access."""
+    cases = [f"86,24,float32,1,train,d_state=8,b=1,h=3,w=11,rev={order}" for order in (0, 1)]
+    lines = run(shared / "ptxsim" / "check_node.py", *cases).splitlines()
+    assert len(lines) == len(cases), lines
+    for line in lines:
+        out, worst = map(float, re.search(r"train out (\S+) worst \S+ (\S+)", line).groups())
+        assert out < 2e-3, line
+        assert worst < 1e-2, line

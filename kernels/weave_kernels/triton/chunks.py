@@ -26,7 +26,7 @@ from weave_kernels.triton.lanes import (
 
 
 CARRIED_STATES = tl.constexpr(8)  # By one program.
-_UNROLL, _BACKWARD_UNROLL = tl.constexpr(4), tl.constexpr(2)
+UNROLL, BACKWARD_UNROLL = tl.constexpr(4), tl.constexpr(2)
 _SEGMENTS, _CARRY_LEVELS = tl.constexpr(32), tl.constexpr(5)
 
 kernel = triton.jit(do_not_specialize=["height", "width", "steps", "chunks"])
@@ -267,9 +267,9 @@ def summarise(
     h = [tl.zeros_like(part) for part in rate]
     g, kept = h, [part + 1 for part in h]
     total = tl.zeros_like(offset)
-    for first in range(at.start, at.stop, _UNROLL):
-        tokens = _read_from(first, _UNROLL, streams, at, layout)
-        for i in tl.static_range(_UNROLL):
+    for first in range(at.start, at.stop, UNROLL):
+        tokens = _read_from(first, UNROLL, streams, at, layout)
+        for i in tl.static_range(UNROLL):
             token = _Token(*tokens[i])
             dt = _step(token, offset, layout)
             total += dt
@@ -293,7 +293,7 @@ def _read_summaries(
 ) -> tl.tuple:  # fmt: skip
     """From `stop` on no time passes and nothing is added."""
     summaries = ()
-    for i in tl.static_range(_UNROLL):
+    for i in tl.static_range(UNROLL):
         slot = first + i
         place, live = tables[0] + (slot + 1) * (layout.channels * layout.states), slot < stop
         time = tl.load(tables[1] + tl.where(backwards, chunks - 1 - slot, slot) * layout.channels, live, 0.0)
@@ -331,18 +331,18 @@ def carry(
     first = segment.to(tl.int64) * span
     stop = tl.minimum(first + span, chunks)
     h, total = tl.where(segment == 0, initial, 0.0), tl.zeros(segment.shape, tl.float32)
-    for index in range(0, span, _UNROLL):
+    for index in range(0, span, UNROLL):
         summaries = _read_summaries(first + index, stop, tables, real, backwards, chunks, layout)
-        for i in tl.static_range(_UNROLL):
+        for i in tl.static_range(UNROLL):
             h, total = tl.exp2(summaries[i][2] * rate) * h + summaries[i][3], total + summaries[i][2]
     for level in tl.static_range(_CARRY_LEVELS):
         earlier, reaches = tl.maximum(segment - (1 << level), 0), segment >= (1 << level)
         h += tl.where(reaches, tl.exp2(total * rate) * tl.gather(h, tl.broadcast_to(earlier, h.shape), 0), 0.0)
         total += tl.where(reaches, tl.gather(total, earlier, 0), 0.0)
     h = tl.where(segment == 0, initial, tl.gather(h, tl.broadcast_to(tl.maximum(segment - 1, 0), h.shape), 0))
-    for index in range(0, span, _UNROLL):
+    for index in range(0, span, UNROLL):
         summaries = _read_summaries(first + index, stop, tables, real, backwards, chunks, layout)
-        for i in tl.static_range(_UNROLL):
+        for i in tl.static_range(UNROLL):
             h = tl.exp2(summaries[i][2] * rate) * h + summaries[i][3]
             tl.store(summaries[i][0], h, summaries[i][1])
     if last is not None:
@@ -359,9 +359,9 @@ def replay(
     offset, direct, rate = _load_weight(bias, at, layout), _load_weight(skip, at, layout), _load_rates(A, at, layout)
     h = _load_states(states, at.sequence * (chunks + 1) + at.chunk, layout.states, at, layout)
     streams, to_y = _streams(u, delta, B, C, u, at, layout), _channels_of(y, layout.groups, at, layout)
-    for first in range(at.start, at.stop, _UNROLL):
-        tokens = _read_from(first, _UNROLL, streams, at, layout)
-        for i in tl.static_range(_UNROLL):
+    for first in range(at.start, at.stop, UNROLL):
+        tokens = _read_from(first, UNROLL, streams, at, layout)
+        for i in tl.static_range(UNROLL):
             token = _Token(*tokens[i])
             dt = _step(token, offset, layout)
             h = _plus_outer(_times(h, _decays(dt, rate)), token.B, dt * token.x)
@@ -390,13 +390,13 @@ def differentiate(
     to_du, to_ddelta = _channels_of(du, layout.groups, at, layout), _channels_of(ddelta, layout.groups, at, layout)
     to_dB, to_dC = _terms_of(dB, at, layout), _terms_of(dC, at, layout)
     offset, direct, rate = _load_weight(bias, at, layout), _load_weight(skip, at, layout), _load_rates(A, at, layout)
-    slot, rounds = at.sequence * (chunks + 1), tl.cdiv(at.stop - at.start, _BACKWARD_UNROLL)
+    slot, rounds = at.sequence * (chunks + 1), tl.cdiv(at.stop - at.start, BACKWARD_UNROLL)
     h = _load_states(states, slot + at.chunk, layout.states, at, layout)
     p, dlog, time = h, [tl.zeros_like(part) for part in h], tl.zeros_like(offset)
-    for last in range(at.stop - 1 - (rounds - 1) * _BACKWARD_UNROLL, at.stop, _BACKWARD_UNROLL):
-        tokens = _read_back_from(last, _BACKWARD_UNROLL, streams, at, layout)
-        for i in tl.static_range(_BACKWARD_UNROLL):
-            token = _Token(*tokens[_BACKWARD_UNROLL - 1 - i])
+    for last in range(at.stop - 1 - (rounds - 1) * BACKWARD_UNROLL, at.stop, BACKWARD_UNROLL):
+        tokens = _read_back_from(last, BACKWARD_UNROLL, streams, at, layout)
+        for i in tl.static_range(BACKWARD_UNROLL):
+            token = _Token(*tokens[BACKWARD_UNROLL - 1 - i])
             dt = _step(token, offset, layout)
             time += dt
             p = _times(h, _decays(dt, rate))
@@ -408,10 +408,10 @@ def differentiate(
     dlog, through_decay = _plus_scaled(dlog, _times(g, p), time), over_states(_times(_times(g, p), rate))
     skip_sum, bias_sum = tl.zeros_like(offset), tl.zeros_like(offset)
     tl.debug_barrier()
-    for done in range(0, at.stop - at.start, _BACKWARD_UNROLL):
-        tokens = _read_back_from(at.stop - 1 - done, _BACKWARD_UNROLL, streams, at, layout)
+    for done in range(0, at.stop - at.start, BACKWARD_UNROLL):
+        tokens = _read_back_from(at.stop - 1 - done, BACKWARD_UNROLL, streams, at, layout)
         own_parts = [_load(to_pending, each[0]) for each in tokens]
-        for i in tl.static_range(_BACKWARD_UNROLL):
+        for i in tl.static_range(BACKWARD_UNROLL):
             token = _Token(*tokens[i])
             dt, dout = _step(token, offset, layout), tl.where(token.live, token.dout, 0.0)
             drive, written = dt * token.x, [part * token.B for part in g]
