@@ -1,6 +1,7 @@
 """Under SyncBatchNorm, fused nodes in several processes give what one node gives on all their images."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,7 +54,9 @@ def start(rank, store, fused_ranks):
 # PyTorch's own SyncBatchNorm refuses CPU tensors, so without a GPU a pass also shows that the node was fused.
 @needs("triton")
 @pytest.mark.parametrize("fused_ranks", [(0, 1), pytest.param((1,), marks=pytest.mark.gpu)], ids=["both", "one"])
-def test_two_processes_with_unequal_batches(fused_ranks, tmp_path):
+def test_two_processes_with_unequal_batches(fused_ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
     torch.multiprocessing.spawn(start, (tmp_path / "store", fused_ranks), 2)
 
 

@@ -24,7 +24,6 @@ from weave_kernels.triton.lanes import (
     summed_state,
 )
 
-
 CARRIED_STATES = tl.constexpr(8)  # By one program.
 UNROLL, BACKWARD_UNROLL = tl.constexpr(4), tl.constexpr(2)
 _SEGMENTS, _CARRY_LEVELS = tl.constexpr(32), tl.constexpr(5)

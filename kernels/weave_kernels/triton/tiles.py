@@ -1,7 +1,7 @@
 """Planes of `[rows, columns]`, and products with them. A program takes a tile of rows, 32 columns at a time.
 
 No program holds a whole row, so registers and shared memory are the same at every width. A *source* is a jitted
-function `(given, column, shape)` that reads or computes a block of columns, with zeros in the columns that do not exist.
+function `(given, column, shape)` that reads or computes a block of columns, with zeros in those that do not exist.
 `shape` is a named tuple of compile-time facts, of which this module reads `rows` and `precision`.
 """
 

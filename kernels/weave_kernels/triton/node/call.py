@@ -66,10 +66,8 @@ class Call:
         self.pixel_tiles, self.token_tiles = ceil_div(self.pixels, ROWS), ceil_div(2 * self.pixels, ROWS)
         self.counts, self.source = (self.pixels, height, width), facts.neighbour[2:]
         self.resize = "same" if not sizes.weighted else "pool" if facts.pools else "bilinear"
-        padded_rank = max(16, triton.next_power_of_2(sizes.rank))
-        self.shape = Shape(*map(tl.constexpr, (
-            ROWS, facts.precision, sizes.channels, S, sizes.scans, sizes.states, sizes.rank, padded_rank, *facts.epsilons
-        )))  # fmt: skip
+        counts = (sizes.channels, S, sizes.scans, sizes.states, sizes.rank, max(16, triton.next_power_of_2(sizes.rank)))
+        self.shape = Shape(*map(tl.constexpr, (ROWS, facts.precision, *counts, *facts.epsilons)))
 
         arena, planes = Arena(kept) if facts.keeps else plan, gpu_kept(sizes, facts.own, facts.storage)
         only_kept = () if facts.keeps else ("y", "slope", "states")
