@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import prod
 from typing import Any, TypeVar, get_type_hints
+
+import torch
 
 Table = TypeVar("Table", bound=tuple)
 _SHAPES: dict[type, list[Callable[[Any], tuple[int, ...]]]] = {}
@@ -15,6 +18,8 @@ def table(kind: type[Table]) -> type[Table]:
 
 def misfit(tensors: Any, sizes: Any) -> str | None:
     """Names the first tensor whose shape is not the table's."""
+    if not torch.compiler.is_compiling() and [x.shape for x in tensors] == _shapes(tensors.__class__, sizes):
+        return None
     for name, x, shape in zip(tensors._fields, tensors, _SHAPES[type(tensors)], strict=True):
         if x.shape != shape(sizes):
             return f"{name} must have shape {list(shape(sizes))}, not {list(x.shape)}"
@@ -24,6 +29,10 @@ def misfit(tensors: Any, sizes: Any) -> str | None:
 @lru_cache
 def _shapes(kind: Any, sizes: Any) -> list[tuple[int, ...]]:
     return [shape(sizes) for shape in _SHAPES[kind]]
+
+
+def counts_of(kind: Any, sizes: Any) -> list[int]:
+    return [prod(shape) for shape in _shapes(kind, sizes)]
 
 
 def conforming(tensors: Table, sizes: Any) -> Table:

@@ -56,6 +56,8 @@ def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32):
         # Where BatchNorm takes a shift out again, its gradient is 0 but for the rounding of terms like the gain's.
         is_zero = name.endswith("norm.bias") and exact.abs().max() < 1e-12
         floor = expected[name.replace("bias", "weight")].abs().max().item() if is_zero else 0.0
+        if name == "input_weights":  # LayerNorm takes most of a scale out again, so this sum's terms nearly cancel.
+            floor = (expected["own"] * maps[0]).norm().item()
         assert_near(actual[name], exact, tolerance, name, floor)
 
 

@@ -12,6 +12,7 @@ from weave_kernels.cpu.memory import recycled, release_memory
 from weave_kernels.interface import (
     WEIGHT_SUM_EPSILON,
     Epsilons,
+    GpuOptions,
     Moments,
     NodeInputs,
     NodeSizes,
@@ -23,6 +24,7 @@ from weave_kernels.tables import conforming, misfit
 __all__ = [
     "WEIGHT_SUM_EPSILON",
     "Epsilons",
+    "GpuOptions",
     "Moments",
     "NodeInputs",
     "NodeSizes",
@@ -34,13 +36,13 @@ __all__ = [
 ]
 
 
-def checked(inputs: Any, kept_floats: Callable[[Tensor, Any], int] = kept_floats) -> Any:
+def checked(inputs: Any, kept_floats: Callable[[Tensor, Any], int]) -> Any:
     """The inputs of either kind of node, as its kernels want them."""
     own, neighbour, sizes = inputs.own, inputs.neighbour, inputs.sizes
     if own.shape[:2] != neighbour.shape[:2] or not (sizes.weighted or own.shape == neighbour.shape):
         raise ValueError(f"maps of shapes {list(own.shape)} and {list(neighbour.shape)} do not fit together")
-    if (inputs.kept or inputs.measures) and inputs.kept != kept_floats(own, sizes):
-        raise ValueError(f"the node keeps {kept_floats(own, sizes)} floats, not {inputs.kept}")
+    if (inputs.kept or inputs.measures) and inputs.kept != (kept := kept_floats(own, sizes)):
+        raise ValueError(f"the node keeps {kept} floats, not {inputs.kept}")
     return inputs._replace(
         own=own.contiguous(memory_format=torch.channels_last),
         neighbour=neighbour.contiguous(memory_format=torch.channels_last),
@@ -64,9 +66,9 @@ node = Operator(
     "node",
     NodeInputs,
     {"cpu": "weave_kernels.cpu.node", "triton": "weave_kernels.triton.node"},
-    checked,
+    lambda inputs: checked(inputs, lambda own, sizes: kept_floats(own, sizes, inputs.gpu.storage)),
     lambda inputs: allocate_outputs(inputs, normalised=3 * inputs.weights.skip.shape[1]),
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, _: empty_map(x, torch.float32),
+    allocate_gradient=lambda x, inputs: empty_map(x, x.dtype if inputs.gpu.storage else torch.float32),
     saved=2,
 )
