@@ -26,6 +26,7 @@ from weave_kernels.tables import table
 WEIGHT_SUM_EPSILON = 1e-4
 CPU_TILE = 32  # tokens
 GPU_CHUNK = 128  # tokens between the states that a node keeps
+WEAVE2_GPU_CHUNK = 32  # tokens that attend to each other
 GPU_ALIGNMENT = 128  # bytes
 WIDEST_VECTOR = 16
 POINTS = 9  # that DCNv3 samples
@@ -249,6 +250,7 @@ class Weave2Inputs(NamedTuple):
     measures: bool
     kept: int  # 0, or `weave2_kept_floats`.
     dtype: torch.dtype
+    gpu: GpuOptions = GpuOptions()  # Its one BatchNorm is the `out` one.
 
     @property
     def sizes(self) -> Weave2Sizes:
@@ -273,7 +275,38 @@ def weave2_planes(sizes: Weave2Sizes, batch: int, height: int, width: int, multi
     }
 
 
-def weave2_kept_floats(own: Tensor, sizes: Weave2Sizes) -> int:
+def weave2_chunks(height: int, width: int) -> int:
+    """Of one image, on a GPU."""
+    return ceil_div(2 * ceil_div(height, 2) * ceil_div(width, 2), WEAVE2_GPU_CHUNK)
+
+
+def weave2_gpu_kept(
+    sizes: Weave2Sizes, shape: Sequence[int], storage: torch.dtype
+) -> dict[str, tuple[int, torch.dtype]]:
+    """The elements and dtype of what `weave2` keeps on a GPU."""
+    batch, channels, height, width = shape
+    whole_map, chunks = batch * channels * height * width, batch * weave2_chunks(height, width)
+    tokens, scanned = chunks * WEAVE2_GPU_CHUNK, sizes.scanned
+    return {
+        "resized": (whole_map, storage),  # The neighbour.
+        "winners": (whole_map, torch.int8),  # Of its pool.
+        "tokens": (tokens * channels, storage),
+        "projected": (tokens * (sizes.projected - sizes.heads), storage),
+        "steps": (4 * tokens * sizes.heads, torch.float32),
+        "states": (2 * chunks * scanned * sizes.states, torch.float32),
+        "y": (tokens * scanned, with_range(storage)),
+        "gated": (tokens * scanned, storage),
+        "summed": (whole_map, storage),
+        "convolved": (whole_map, storage),
+        "mixed": (whole_map, storage),
+        "counted": (1, torch.float32),  # The pixels of the batch, in all processes.
+    }
+
+
+def weave2_kept_floats(own: Tensor, sizes: Weave2Sizes, gpu_storage: torch.dtype | None = None) -> int:
+    if gpu_storage is not None:
+        parts = weave2_gpu_kept(sizes, own.shape, gpu_storage).values()
+        return sum([count * dtype.itemsize + GPU_ALIGNMENT for count, dtype in parts]) // 4
     batch, _, height, width = own.shape
     return sum([rows * columns for rows, columns in weave2_planes(sizes, batch, height, width, WIDEST_VECTOR).values()])
 

@@ -6,7 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from weave_fusion.modules.fused import Plain, Wiring, output_dtype, plain_conv
-from weave_fusion.modules.fused_node import BATCH_NORM, kept_for_backward, track
+from weave_fusion.modules.fused_node import (
+    _EITHER_NORM,
+    _MOST_PIXELS_ON_A_GPU,
+    _ON_THE_CPU,
+    _NeedsItsKernels,
+    _gpu_options,
+    _group_of,
+    kept_for_backward,
+    track,
+)
+from weave_fusion.ops import backends
 from weave_fusion.ops.node import misfit
 from weave_fusion.ops.weave2 import (
     WIDEST_VECTOR,
@@ -25,7 +35,7 @@ _WIRING = Wiring(
         "out_proj": Plain(nn.Linear, bias=None),
         "depthwise": plain_conv(3, bias=None),
         "pointwise": plain_conv(1, bias=None),
-        "bn": BATCH_NORM,
+        "bn": _EITHER_NORM,
     },
     in_proj="in_proj.weight",
     in_bias="in_bias",
@@ -45,8 +55,10 @@ def run_fused(
     wmf: Any, backend: str, own: Tensor, neighbour: Tensor, input_weights: Tensor | None = None, pools: bool = False
 ) -> Tensor | str:
     """The channels-last output, or why only the layers will do. With `input_weights`, a whole node's output."""
-    if backend == "triton":
-        return "it has no kernels for the GPU"
+    if backend == "triton" and (
+        max(own.numel(), neighbour.numel()) > _MOST_PIXELS_ON_A_GPU * own.shape[1] or torch.version.hip
+    ):
+        return f"the GPU's kernels take up to {_MOST_PIXELS_ON_A_GPU:,} pixels, on NVIDIA's cards"
     if wmf.head_width % WIDEST_VECTOR or wmf.d_state % WIDEST_VECTOR:
         return f"the kernels take a head_width and a d_state that are multiples of {WIDEST_VECTOR}"
     if isinstance(found := _WIRING.read(wmf), str):
@@ -60,21 +72,31 @@ def run_fused(
     if bn.training and (bn.momentum is None or pixels == 1):
         return "its BatchNorm has no momentum, or only one pixel to measure"
 
+    dtype = output_dtype(own, weights.pointwise)
+    gpu = _gpu_options(own, dtype, bn, bn, running) if backend == "triton" else _ON_THE_CPU
+    if bn.training and (group := _group_of(bn)) is not None:
+        if gpu.out_batches is None:
+            return "SyncBatchNorm is fused only on a GPU, outside torch.compile"
+        gpu = gpu._replace(group=group.group_name)
+
     own, neighbour, has_gradient = kept_for_backward(own, neighbour, weights)
-    kept, dtype = (
-        weave2_kept_floats(own, sizes) if has_gradient or bn.training else 0,
-        output_dtype(own, weights.pointwise),
+    kept = weave2_kept_floats(own, sizes, gpu.storage) if has_gradient or bn.training else 0
+    inputs = Weave2Inputs(
+        own, neighbour, weights, running, sizes.heads, norm.eps, bn.eps, pools, bn.training, kept, dtype, gpu
     )
-    out, moments, _ = weave2(
-        Weave2Inputs(own, neighbour, weights, running, sizes.heads, norm.eps, bn.eps, pools, bn.training, kept, dtype)
-    )
-    if bn.training:
+    try:
+        out, moments, _ = weave2(inputs)
+    except _NeedsItsKernels:
+        return "its kernels cannot run"
+    if bn.training and (gpu.out_batches is None or backends.backend_for(own) != backend):  # Or the kernels have.
         track(bn, moments[0], moments[1], pixels)
     return out
 
 
 def run_layers(wmf: Any, inputs: Weave2Inputs, x1: Tensor, x2: Tensor) -> tuple[Tensor, ...]:
     """What the operator makes of the two maps, from the layers of a blank WMF2 of its sizes."""
+    if inputs.gpu.group:
+        raise _NeedsItsKernels("under SyncBatchNorm a fused node has no other derivatives: see `use_fast_path`")
     wmf.train(inputs.measures)
     wmf.norm.eps, wmf.bn.eps, wmf.bn.momentum, wmf.bn.num_batches_tracked = (
         inputs.norm_epsilon,

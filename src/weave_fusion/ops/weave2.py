@@ -29,7 +29,7 @@ def _check(inputs: Weave2Inputs) -> Weave2Inputs:
     sizes = inputs.sizes
     if sizes.head_width % WIDEST_VECTOR or sizes.states % WIDEST_VECTOR or min(sizes[:4]) < 1:
         raise ValueError(f"the kernels take heads and states in multiples of {WIDEST_VECTOR}, not {sizes}")
-    return checked(inputs, weave2_kept_floats)
+    return checked(inputs, lambda own, sizes: weave2_kept_floats(own, sizes, inputs.gpu.storage))
 
 
 def _allocate(inputs: Weave2Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,10 +39,10 @@ def _allocate(inputs: Weave2Inputs) -> tuple[Tensor, Tensor, Tensor]:
 weave2 = Operator(
     "weave2",
     Weave2Inputs,
-    {"cpu": "weave_kernels.cpu.weave2"},
+    {"cpu": "weave_kernels.cpu.weave2", "triton": "weave_kernels.triton.weave2"},
     _check,
     _allocate,
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, _: empty_map(x, torch.float32),
+    allocate_gradient=lambda x, inputs: empty_map(x, x.dtype if inputs.gpu.storage else torch.float32),
     saved=2,
 )
