@@ -205,7 +205,7 @@ def _read(step: tl.tensor, live: tl.tensor, streams: tl.tuple, at: _Place, layou
 
 @triton.jit
 def _read_from(first: tl.tensor, count: tl.constexpr, streams: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
-    tokens = (_read(first, first < at.stop, streams, at, layout),)
+    tokens = (_read(first, True, streams, at, layout),)
     for i in tl.static_range(1, count):
         tokens += (_read(tl.minimum(first + i, at.stop - 1), first + i < at.stop, streams, at, layout),)
     return tokens
@@ -213,7 +213,7 @@ def _read_from(first: tl.tensor, count: tl.constexpr, streams: tl.tuple, at: _Pl
 
 @triton.jit
 def _read_back_from(last: tl.tensor, count: tl.constexpr, streams: tl.tuple, at: _Place, layout: Layout) -> tl.tuple:
-    tokens = (_read(last, last >= at.start, streams, at, layout),)
+    tokens = (_read(last, True, streams, at, layout),)
     for i in tl.static_range(1, count):
         tokens += (_read(tl.maximum(last - i, at.start), last - i >= at.start, streams, at, layout),)
     return tokens
@@ -415,7 +415,7 @@ def differentiate(
             dt, dout = _step(token, offset, layout), tl.where(token.live, token.dout, 0.0)
             drive, written = dt * token.x, [part * token.B for part in g]
             undone = tl.where(done + i == 0, 0.0, -drive)
-            through_decay += own_parts[i] + undone * over_states(_times(written, rate))
+            through_decay = through_decay + own_parts[i] + undone * over_states(_times(written, rate))
             dlog = _plus_scaled(dlog, written, time * undone)
             g = _plus_outer(g, token.C, dout)
             ddrive = over_states([part * token.B for part in g])

@@ -32,11 +32,26 @@ def spread(x: tl.tensor, team: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _columns(x: tl.tensor) -> tl.tuple:
+    even, odd = tl.split(tl.reshape(x, (LANES, 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _in_lane(x: tl.tensor) -> tl.tensor:
+    """In a chain, unlike `tl.sum`, so that every addition fuses with a product."""
+    first, second, third, fourth = _columns(x)
+    return first + second + third + fourth
+
+
+@triton.jit
 def over_states(slices: tl.tuple) -> tl.tensor:
     """The sum for each lane's own channel."""
-    total = tl.sum(slices[0], 1)
+    total = _in_lane(slices[0])
     for j in tl.static_range(1, len(slices)):
-        total += _from_lane(tl.sum(slices[j], 1), j)
+        total += _from_lane(_in_lane(slices[j]), j)
     return total
 
 
@@ -53,9 +68,7 @@ def over_channels(slices: tl.tuple, weights: tl.tuple) -> tl.tensor:
     partial = slices[0] * weights[0]
     for j in tl.static_range(1, len(slices)):
         partial += slices[j] * weights[j]
-    even, odd = tl.split(tl.reshape(partial, (LANES, 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
+    first, second, third, fourth = _columns(partial)
     total = _halve(_halve(first, second, 16), _halve(third, fourth, 16), 8)
     for level in tl.static_range(3):
         if 4 >> level >= len(slices):

@@ -58,7 +58,7 @@ def empty_map(x: Tensor, dtype: torch.dtype) -> Tensor:
 def allocate_outputs(inputs: Any, normalised: int) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the moments of the channels that a BatchNorm normalises, and what the backward pass needs."""
     moments = inputs.own.new_empty((2, normalised if inputs.measures else 0), dtype=torch.float32)
-    recycles = moments.is_cpu and not isinstance(moments, FakeTensor) and inputs.kept
+    recycles = inputs.gpu.storage is None and moments.is_cpu and not isinstance(moments, FakeTensor) and inputs.kept
     return empty_map(inputs.own, inputs.dtype), moments, (recycled if recycles else moments.new_empty)(inputs.kept)
 
 
