@@ -16,6 +16,7 @@ class RecipeKind(NamedTuple):
     defaults: dict[str, Any]  # Where it differs from those of `Recipe`.
     grids: tuple[int, ...] = ()  # If its samples are grids of crops: the tiles a side, in turn.
     can_decay_scans: bool = True
+    varied: bool = False  # Its tiles are also turned, covered and blurred, and some show images without faces.
 
 
 RECIPES = {
@@ -25,6 +26,12 @@ RECIPES = {
         {"epochs": 40, "batch_size": 4, "size": 480, "lr": 6e-3, "weight_decay": 0.04, "decay_scans": False},
         grids=(1, 2, 3, 4),
         can_decay_scans=False,
+    ),
+    "long": RecipeKind(
+        {"epochs": 100, "batch_size": 16, "size": 768, "lr": 6e-3, "weight_decay": 0.05, "decay_scans": False},
+        grids=(1, 2, 3, 4),
+        can_decay_scans=False,
+        varied=True,
     ),
 }
 
@@ -53,12 +60,16 @@ class Config:
     divisor: int = 2
     scans: int = 2
     init: str = "paper"
+    head: str = "paper"  # or "light": one separable convolution in place of CBAM, CCPM and the shuffle block
+    landmarks: bool = True  # False if it was never trained on any
 
     def __post_init__(self) -> None:
         if self.layers is None:
             object.__setattr__(self, "layers", 3 if self.neck == "bifpn" else 1)
         require_range("layers", self.layers or 0, 1, 32)
         require_range("width", self.width, 64, 1024)
+        if self.head not in ("paper", "light"):
+            raise InputError(f"the head must be paper or light, not {self.head!r}")
         if self.width % 64:
             raise InputError(f"width must be a multiple of 64, not {self.width}")
 
@@ -122,6 +133,7 @@ class Execution:
     precision: str | None = None  # by default fp32 on a CPU; bf16 on a GPU that has it, else fp16
     cache: bool = False
     workers: int | None = None
+    graphs: bool = True  # Replay the step as a CUDA graph, where the recipe and the run allow it.
     validate_every: int = 10  # epochs
     save_seconds: float = 120
 

@@ -74,6 +74,7 @@ def train(
     divisor: Divisor = Config.divisor,
     scans: Scans = Config.scans,
     init: Annotated[str, model_option("The scans' initial values: paper or mamba.")] = Config.init,
+    head: Annotated[str, model_option("paper, or light: without CBAM and deformable context.")] = Config.head,
     name: RecipeName = Recipe.name,
     epochs: Epochs = None,
     minutes: Minutes = None,
@@ -92,6 +93,7 @@ def train(
     precision: Precision = None,
     cache: Cache = False,
     workers: Workers = None,
+    graphs: Annotated[bool, execution_option("Replay each step as a CUDA graph where possible.")] = Execution.graphs,
     validate_every: Annotated[int, execution_option("Epochs between validations.")] = Execution.validate_every,
     save_seconds: Annotated[float, execution_option("Seconds between checkpoints.")] = Execution.save_seconds,
 ) -> None:

@@ -35,9 +35,9 @@ class _Stages(nn.Module):
 
 
 class Residual(nn.Module):
-    def __init__(self, channels: int, stride: int = 1) -> None:
+    def __init__(self, channels: int, stride: int = 1, dilation: int = 1) -> None:
         super().__init__()
-        self.first = conv_norm(channels, channels, 3, stride, activation=nn.ReLU(inplace=True))
+        self.first = conv_norm(channels, channels, 3, stride, activation=nn.ReLU(inplace=True), dilation=dilation)
         self.second = conv_norm(channels, channels, 3)
         self.shortcut = conv_norm(channels, channels, 1, stride) if stride > 1 else nn.Identity()
 
@@ -64,6 +64,24 @@ class EResNet(_Stages):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out")
             elif isinstance(module, nn.BatchNorm2d):
                 nn.init.constant_(module.weight, 0.5)
+
+
+class SlimResNet(_Stages):
+    """A ResNet that widens as its maps shrink. A CPU does several times more work a second here than in a MobileNet."""
+
+    channels = (32, 64, 80)
+    _DILATIONS = ((1, 1), (1, 1), (1, 2, 4))  # The last stage must see across a face of 800 pixels.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(
+            conv_norm(3, 16, 5, stride=4, activation=nn.ReLU(inplace=True)),
+            conv_norm(16, 16, 3, activation=nn.ReLU(inplace=True)),
+        )
+        self.stages = nn.ModuleList(
+            nn.Sequential(conv_norm(narrow, wide, 3, 2), *(Residual(wide, dilation=each) for each in dilations))
+            for (narrow, wide), dilations in zip(pairwise((16, *self.channels)), self._DILATIONS, strict=True)
+        )
 
 
 def _separable_stage(widths: Sequence[int], stride: int = 2) -> nn.Sequential:
@@ -138,7 +156,7 @@ def _pad_to_multiple(x: Tensor, height: int, width: int) -> Tensor:
     return F.pad(x, (0, columns, 0, rows))
 
 
-BACKBONES = {"eresnet": EResNet, "mobilenetv1_025": MobileNetV1}
+BACKBONES = {"eresnet": EResNet, "slim_resnet": SlimResNet, "mobilenetv1_025": MobileNetV1}
 
 
 def build_backbone(name: str, pretrained: bool) -> _Stages | TimmBackbone:

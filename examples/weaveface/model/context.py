@@ -24,6 +24,13 @@ class CCPM(nn.Module):
         return torch.cat([near, middle, self.far(middle)], dim=-1).permute(0, 3, 1, 2)
 
 
+def separable_block(channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        conv_norm(channels, channels, 3, groups=channels),
+        conv_norm(channels, channels, 1, activation=nn.ReLU(inplace=True)),
+    )
+
+
 class ShuffleBlock(nn.Module):
     """Puts the even channels before the odd ones, then mixes them through a depthwise bottleneck."""
 

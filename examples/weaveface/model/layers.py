@@ -12,9 +12,10 @@ def conv_norm(
     stride: int = 1,
     groups: int = 1,
     activation: nn.Module | None = None,
+    dilation: int = 1,
 ) -> nn.Sequential:
     layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv=nn.Conv2d(channels, out_channels, kernel, stride, kernel // 2, groups=groups, bias=False),
+        conv=nn.Conv2d(channels, out_channels, kernel, stride, kernel // 2 * dilation, dilation, groups, bias=False),
         norm=nn.BatchNorm2d(out_channels),
     )
     if activation is not None:

@@ -10,7 +10,7 @@ from weave_fusion import NECKS, ResidualCBAM
 from weaveface.errors import InputError
 from weaveface.model.anchors import SIDES, decode_boxes, decode_landmarks, make_anchors
 from weaveface.model.backbones import build_backbone
-from weaveface.model.context import CCPM, ShuffleBlock
+from weaveface.model.context import CCPM, ShuffleBlock, separable_block
 from weaveface.model.pixels import Normalize
 from weaveface.settings import Config
 
@@ -48,19 +48,24 @@ class WeaveFace(nn.Module):
         options = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(Config, name)}
         try:
             self.backbone = build_backbone(config.backbone, pretrained)
-            self.pre_cbam = PerLevel(map(ResidualCBAM, self.backbone.channels))
+            if config.head == "paper":
+                self.pre_cbam = PerLevel(map(ResidualCBAM, self.backbone.channels))
             self.neck = NECKS[config.neck](self.backbone.channels, config.width, num_layers=config.layers, **options)
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(str(error)) from error
-        self.post_cbam = PerLevel(ResidualCBAM(config.width) for _ in SIDES)
-        self.ccpm = PerLevel(CCPM(config.width) for _ in SIDES)
-        self.shuffle = PerLevel(ShuffleBlock(config.width) for _ in SIDES)
+        if config.head == "paper":
+            self.post_cbam = PerLevel(ResidualCBAM(config.width) for _ in SIDES)
+            self.ccpm = PerLevel(CCPM(config.width) for _ in SIDES)
+            self.shuffle = PerLevel(ShuffleBlock(config.width) for _ in SIDES)
+        else:
+            self.context = PerLevel(separable_block(config.width) for _ in SIDES)
         # One convolution does the work of the paper's three heads.
         self.heads = PerLevel(nn.Conv2d(config.width, len(sides) * sum(HEAD_WIDTHS), 1) for sides in SIDES)
 
     def forward(self, images: Tensor) -> Predictions:
-        maps = [x.contiguous(memory_format=torch.channels_last) for x in self.backbone(images)]
-        for stage in (self.pre_cbam, self.neck, self.post_cbam, self.ccpm, self.shuffle, self.heads):
+        backbone, *stages = self.children()
+        maps = [x.contiguous(memory_format=torch.channels_last) for x in backbone(images)]
+        for stage in stages:
             maps = stage(maps)
         rows = torch.cat([x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, sum(HEAD_WIDTHS)) for x in maps], dim=1)
         return Predictions(*rows.split(HEAD_WIDTHS, dim=-1))

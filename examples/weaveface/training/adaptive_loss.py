@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import distance_box_iou_loss
 
 from weaveface.model.anchors import SIDES, decode_boxes, encode_landmarks
 from weaveface.model.network import Predictions
@@ -22,11 +21,23 @@ CLASS_WEIGHT, BOX_WEIGHT, LANDMARK_WEIGHT = 0.6, 2.0, 0.05
 LARGEST_CODE = 25  # keeps a wild prediction's exponential finite
 
 
+def _area(low: Tensor, high: Tensor) -> Tensor:
+    width, height = (high - low).relu().unbind(-1)
+    return width * height
+
+
 def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:
     """The IoU of each box with the one in its place."""
-    shared = (boxes[..., 2:].minimum(others[..., 2:]) - boxes[..., :2].maximum(others[..., :2])).relu().prod(-1)
-    areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1) + (others[..., 2:] - others[..., :2]).prod(-1)
-    return shared / (areas - shared).clamp(min=1e-6)
+    (low, high), (other_low, other_high) = boxes.chunk(2, -1), others.chunk(2, -1)
+    shared = _area(low.maximum(other_low), high.minimum(other_high))
+    return shared / (_area(low, high) + _area(other_low, other_high) - shared).clamp(min=1e-6)
+
+
+def centre_distance(boxes: Tensor, others: Tensor) -> Tensor:
+    """Squared, over the squared diagonal of the box around both. torchvision's distance IoU would wait for a GPU."""
+    (low, high), (other_low, other_high) = boxes.chunk(2, -1), others.chunk(2, -1)
+    diagonal = (high.maximum(other_high) - low.minimum(other_low)).square().sum(-1)
+    return ((low + high - other_low - other_high) / 2).square().sum(-1) / diagonal.clamp(min=1e-6)
 
 
 def _decode(codes: Tensor, anchors: Tensor) -> Tensor:
@@ -83,15 +94,16 @@ def adaptive_loss(
     margins = logits[..., 1] - logits[..., 0]
     places, positive = (each.flatten() for each in assign(codes, margins, anchors, faces[:, :4], owners))
     targets, own_anchors = faces.repeat_interleave(MOST_ANCHORS, dim=0), anchors[places % len(anchors)]
-    boxes = _decode(codes.flatten(0, 1)[places], own_anchors)
-    iou = paired_iou(boxes.detach(), targets[:, :4]) * positive
-    quality = torch.zeros_like(margins).flatten().scatter_add_(0, places, iou).view_as(margins)
+    boxes = _decode(codes.flatten(0, 1).index_select(0, places), own_anchors)
+    iou = paired_iou(boxes, targets[:, :4])
+    quality = torch.zeros_like(margins).flatten().scatter_add_(0, places, iou.detach() * positive).view_as(margins)
 
     has_landmarks = positive & ~targets[:, 4].isnan()
-    misses = landmarks.flatten(0, 1)[places] - encode_landmarks(targets[:, 4:].nan_to_num(), own_anchors)
+    wanted = encode_landmarks(targets[:, 4:].nan_to_num(), own_anchors)
+    misses = landmarks.flatten(0, 1).index_select(0, places) - wanted
     sums = [
         CLASS_WEIGHT * F.binary_cross_entropy_with_logits(margins, quality, reduction="sum"),
-        BOX_WEIGHT * (distance_box_iou_loss(boxes, targets[:, :4]) * positive).sum(),
+        BOX_WEIGHT * ((1 - iou + centre_distance(boxes, targets[:, :4])) * positive).sum(),
         LANDMARK_WEIGHT * (misses.abs().sum(1) * has_landmarks).sum(),
     ]
     return torch.stack(sums) / total(torch.stack([positive, positive, has_landmarks]).sum(1)).clamp(min=1)

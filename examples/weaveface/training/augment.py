@@ -36,13 +36,18 @@ def draw_crop(points: np.ndarray, width: int, height: int, scales: Sequence[floa
     return Crop(0, 0, width, height, mirrored)
 
 
-def crop_points(points: np.ndarray, crop: Crop, size: int) -> np.ndarray:
-    """The faces whose centre is in the crop, in the pixels of the `size` x `size` result."""
-    extent = np.array([crop.width, crop.height], np.float32)
-    points = points - np.array([crop.left, crop.top], np.float32)
+def faces_within(points: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """The faces whose centre is in an image of that width and height, with their boxes cut to it."""
     centres = points[:, :2].mean(1)
     points = points[((centres > 0) & (centres < extent)).all(1)]
     points[:, :2] = points[:, :2].clip(0, extent)
+    return points
+
+
+def crop_points(points: np.ndarray, crop: Crop, size: int) -> np.ndarray:
+    """The faces whose centre is in the crop, in the pixels of the `size` x `size` result."""
+    extent = np.array([crop.width, crop.height], np.float32)
+    points = faces_within(points - np.array([crop.left, crop.top], np.float32), extent)
     points *= size / extent.max()
     if crop.mirrored:
         points[..., 0] = size - points[..., 0]

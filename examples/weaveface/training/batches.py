@@ -18,6 +18,7 @@ from weaveface.images import read_ahead, read_image
 from weaveface.settings import RECIPES, Recipe
 from weaveface.training.augment import Crop, crop_points, draw_colours, draw_crop, render
 from weaveface.training.dataset import Example
+from weaveface.training.distort import distort, draw_distortion, draw_lighting
 from weaveface.training.mosaic import FacePicker
 
 MAX_CACHE_SHARE = 0.8
@@ -32,10 +33,13 @@ class Batch(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """The tiles come by their sample's grid, smallest first, and then by sample."""
+
     grids: list[int]
     pixels: Tensor
     windows: Tensor
     colours: Tensor
+    distortions: Tensor
     faces: Tensor
     owners: Tensor
 
@@ -73,8 +77,8 @@ class _Planner(Dataset):
     def __init__(self, examples: Sequence[Example], recipe: Recipe, cached: bool) -> None:
         self.examples, self.recipe = examples, recipe
         self.cache_starts = _starts(examples) if cached else None
-        self.grids = RECIPES[recipe.name].grids
-        self.picker = FacePicker(examples) if self.grids else None
+        self.grids, self.varied = RECIPES[recipe.name].grids, RECIPES[recipe.name].varied
+        self.picker = FacePicker(examples, self.varied) if self.grids else None
 
     def __getitem__(self, places: range) -> _Plan | InputError:
         try:
@@ -94,6 +98,7 @@ class _Planner(Dataset):
 
     def _plan(self, places: range) -> _Plan:
         pixels, windows, colours, faces, owners, grids = [np.zeros(0, np.int32)], [], [], [], [], []
+        distortions = []
         for owner, place in enumerate(places):
             rng = np.random.default_rng([self.recipe.seed, place, 1])
             tiles = self._tiles(place, rng)
@@ -108,31 +113,38 @@ class _Planner(Dataset):
                 else:
                     start, row_step = self.cache_starts[index] + crop.top * width + crop.left, width
                 windows.append((start, row_step, crop.width, crop.height, crop.mirrored))
-                colours.append(draw_colours(rng))
+                colours.append(draw_lighting(rng) if self.varied else draw_colours(rng))
+                points = crop_points(points, crop, side)
+                if self.varied:
+                    distortion, points = draw_distortion(points, side, rng)
+                    distortions.append(distortion)
                 corner = side * np.array([turn % grid, turn // grid], np.float32)
-                faces.append((crop_points(points, crop, side) + corner).reshape(-1, 14))
+                faces.append((points + corner).reshape(-1, 14))
                 owners.append(np.full(len(faces[-1]), owner))
+        order = np.repeat(grids, np.square(grids)).argsort(kind="stable")
         arrays = (
             np.concatenate(pixels),
-            np.array(windows, np.int64),
-            np.stack(colours),
+            np.array(windows, np.int64)[order],
+            np.stack(colours)[order],
+            np.array(distortions, np.float32).reshape(len(order), -1)[order],
             np.concatenate(faces),
             np.concatenate(owners),
         )
         return _Plan(grids, *map(torch.from_numpy, arrays))
 
 
-def _render_grids(pixels: Tensor, windows: Tensor, colours: Tensor, grids: list[int], size: int) -> Tensor:
-    """Renders all samples with the same grid together."""
-    if set(grids) == {1}:
-        return render(pixels, windows, colours, size)
-    images = colours.new_empty(len(grids), size, size, 3)
-    of_samples = np.array(grids)
-    of_tiles = of_samples.repeat(of_samples**2)
-    for grid in set(grids):
-        tiles = render(pixels, windows[of_tiles == grid], colours[of_tiles == grid], size // grid)
-        images[of_samples == grid] = rearrange(tiles, "(b y x) c h w -> b (y h) (x w) c", y=grid, x=grid)
-    return images.permute(0, 3, 1, 2)
+def _render_grids(plan: _Plan, size: int) -> Tensor:
+    """Renders all samples with the same grid together. It takes only slices, for which a GPU need not be waited for."""
+    samples, end = {}, 0
+    for grid in sorted(set(plan.grids)):
+        own = slice(end, end := end + plan.grids.count(grid) * grid**2)
+        tiles = render(plan.pixels, plan.windows[own], plan.colours[own], size // grid)
+        if plan.distortions.numel():
+            tiles = distort(tiles, plan.distortions[own])
+        if set(plan.grids) == {1}:
+            return tiles.contiguous(memory_format=torch.channels_last)
+        samples[grid] = iter(rearrange(tiles, "(b y x) c h w -> b (y h) (x w) c", y=grid, x=grid))
+    return torch.stack([next(samples[grid]) for grid in plan.grids]).permute(0, 3, 1, 2)
 
 
 def share_of_step(step: int, batch_size: int, rank: int, processes: int) -> range:
@@ -156,8 +168,6 @@ def batches(
     ):
         if isinstance(plan, InputError):
             raise plan
-        pixels, windows, colours, faces, owners = (
-            tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan[1:]
-        )
-        images = _render_grids(pixels if cache is None else cache, windows, colours, plan.grids, recipe.size)
-        yield Batch(images, faces, owners)
+        plan = _Plan(plan.grids, *(tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan[1:]))
+        images = _render_grids(plan if cache is None else plan._replace(pixels=cache), recipe.size)
+        yield Batch(images, plan.faces, plan.owners)

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
 from time import monotonic
@@ -30,6 +31,7 @@ from weaveface.storage import restore_optimizer
 from weaveface.training.batches import Batch, batches, decode_all, share_of_step
 from weaveface.training.checkpoint import RunState, read_checkpoint, save_checkpoint
 from weaveface.training.dataset import Example, fingerprint
+from weaveface.training.graphs import GraphedStep
 from weaveface.training.loss import TERMS
 from weaveface.training.recipes import METHODS
 from weaveface.training.report import CURVES, HISTORY, describe, progress_bar, write_curves
@@ -161,19 +163,23 @@ class Trainer:
             if device.type == "cpu":  # The network needs most of the cores itself.
                 workers = 0 if self.execution.cache else max(1, cores // 4)
             else:
-                workers = min(2 if self.execution.cache else 16, cores)
+                workers = min(6 if self.execution.cache else 16, cores)
         places = (share_of_step(step, size, rank, processes) for step in count(self.state.step))
         return batches(self.examples, self.recipe, places, device, self.cache, workers)
 
     def _train(self) -> None:
-        model, optimizer = self.accelerator.prepare(self.network, self.optimizer)
+        learn: Callable[[Batch], Tensor] = partial(self._learn, *self.accelerator.prepare(self.network, self.optimizer))
+        if self._is_graphed():
+            learn = GraphedStep(learn)
         stream = self._batches()
-        started, saved = monotonic() - self.state.seconds, self.state.seconds
+        started, saved = None, self.state.seconds
         with progress_bar(self.console) as bar, closing(stream):
             task = bar.add_task("", total=1)
             while self.progress < 1:
                 validations_due = self.epoch // self.execution.validate_every
-                self._step(model, optimizer, next(stream))
+                self._step(learn, next(stream))
+                if started is None:  # The first step compiles kernels, which could take a short run's whole warm-up.
+                    started = monotonic() - self.state.seconds
                 self.state.seconds = self._first_process_value(monotonic() - started)
                 if not self.accelerator.is_main_process:
                     continue
@@ -193,21 +199,33 @@ class Trainer:
                     self._save()
                     saved = monotonic() - started
 
-    def _step(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
+    def _is_graphed(self) -> bool:
+        accelerator = self.accelerator
+        on_one_gpu = accelerator.device.type == "cuda" and accelerator.num_processes == 1
+        # A loss scale is checked on the host, and a timm model may read values there too.
+        stays_on_device = accelerator.scaler is None and self.network.config.backbone in BACKBONES
+        return self.execution.graphs and self.method.can_be_graphed and on_one_gpu and stays_on_device
+
+    def _step(self, learn: Callable[[Batch], Tensor], batch: Batch) -> None:
         accelerator = self.accelerator
         # For backbones with dropout: seeding each step leaves no generator state to save.
         seed = np.random.SeedSequence([self.recipe.seed, self.state.step, accelerator.process_index])
         self.generator.manual_seed(int(seed.generate_state(1)[0]))
         self.method.schedule(self.progress)
+        terms = learn(batch)
+        if accelerator.is_main_process:
+            self.losses.append(terms)
+        self.state.step += 1
+
+    def _learn(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
+        accelerator = self.accelerator
         anchors = self.network.anchors(batch.images)
         terms = self.method.loss(model(batch.images), anchors, batch.faces, batch.owners, accelerator.reduce)
         terms = terms * accelerator.num_processes  # Each holds a share of the batch's loss, and DDP averages them.
         accelerator.backward(terms.sum())
         optimizer.step()
         optimizer.zero_grad()
-        if accelerator.is_main_process:
-            self.losses.append(terms.detach())
-        self.state.step += 1
+        return terms.detach()
 
     def _first_process_value(self, value: float) -> float:
         shared = torch.tensor(value, dtype=torch.float64)

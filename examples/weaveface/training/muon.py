@@ -44,7 +44,7 @@ class Muon(torch.optim.AdamW):
                 self._step_matrices(parameters, group["lr"], group["betas"][0], group["weight_decay"])
         super().step()
 
-    def _step_matrices(self, parameters: list[Any], lr: float, momentum: float, decay: float) -> None:
+    def _step_matrices(self, parameters: list[Any], lr: Any, momentum: float, decay: float) -> None:
         gradients = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None  # so that AdamW passes over it
@@ -56,4 +56,4 @@ class Muon(torch.optim.AdamW):
         updates = orthogonalise(ahead.flatten(2))
         torch._foreach_mul_(parameters, 1 - lr * decay)
         size = lr * ADAM_RMS * max(updates.shape[1:]) ** 0.5
-        torch._foreach_add_(parameters, updates.reshape(ahead.shape).unbind(), alpha=-size)
+        torch._foreach_add_(parameters, updates.mul(-size).reshape(ahead.shape).unbind())

@@ -17,10 +17,16 @@ from weaveface.training.optimizer import build_optimizer, set_one_cycle
 
 WARM_UP, COOL_DOWN = 0.02, 0.8  # shares of the run
 NARROWEST_MATRIX = 8
+NORM_MOMENTUM = 0.02
+
+
+def _trapezoid(progress: float) -> float:
+    return max(min(0.02 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN), 0)
 
 
 class Method(ABC):
     loss: Callable[..., torch.Tensor]
+    can_be_graphed = False
 
     def __init__(self, network: WeaveFace, recipe: Recipe) -> None:
         self.network, self.recipe = network, recipe
@@ -80,7 +86,7 @@ class Quick(Method):
         start_near_identity(self.network)
 
     def schedule(self, progress: float) -> None:
-        height = max(min(0.02 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN), 0)
+        height = _trapezoid(progress)
         for group in self.optimizer.param_groups:
             group["lr"] = height * self.recipe.lr
         # As the weights settle, the norms average more of these small batches.
@@ -92,4 +98,21 @@ class Quick(Method):
         return [module for module in self.network.modules() if isinstance(module, nn.BatchNorm2d)]
 
 
-METHODS: dict[str, Callable[[WeaveFace, Recipe], Method]] = {"paper": Paper, "quick": Quick}
+class Long(Quick):
+    """The quick method with nothing that changes but the rate, which on a GPU is a tensor that a CUDA graph reads."""
+
+    can_be_graphed = True
+
+    def __init__(self, network: WeaveFace, recipe: Recipe) -> None:
+        super().__init__(network, recipe)
+        for norm in self._norms:
+            norm.momentum = NORM_MOMENTUM
+        self._rate = torch.zeros((), device=next(network.parameters()).device)
+
+    def schedule(self, progress: float) -> None:
+        self._rate.fill_(_trapezoid(progress) * self.recipe.lr)
+        for group in self.optimizer.param_groups:
+            group.update(lr=self._rate, capturable=self._rate.is_cuda)
+
+
+METHODS: dict[str, Callable[[WeaveFace, Recipe], Method]] = {"paper": Paper, "quick": Quick, "long": Long}
