@@ -29,7 +29,7 @@ RECIPES = {
     ),
     "long": RecipeKind(
         {"epochs": 100, "batch_size": 16, "size": 768, "lr": 6e-3, "weight_decay": 0.05, "decay_scans": False},
-        grids=(1, 2, 3, 4),
+        grids=(1, 2, 3, 4, 2, 3, 4, 4),
         can_decay_scans=False,
         varied=True,
     ),
