@@ -33,12 +33,18 @@ RECIPES = {
         can_decay_scans=False,
         varied=True,
     ),
+    "tune": RecipeKind(
+        {"epochs": 10, "batch_size": 4, "size": 576, "lr": 1e-4, "weight_decay": 0.0, "decay_scans": False},
+        grids=(1, 2, 3, 4),
+        can_decay_scans=False,
+        varied=True,
+    ),
 }
 
 
 def _kind_of(name: str) -> RecipeKind:
     if name not in RECIPES:
-        raise InputError(f"unknown recipe {name!r}: choose {' or '.join(RECIPES)}")
+        raise InputError(f"unknown recipe {name!r}: choose from {', '.join(RECIPES)}")
     return RECIPES[name]
 
 

@@ -19,7 +19,8 @@ from weaveface.settings import Config
 from weaveface.storage import FileFormat
 
 FORMAT = FileFormat("weaveface", "format_version", 1)
-INCLUDED = Path(__file__).with_name("widerface.safetensors")
+INCLUDED = {"paper": "widerface.safetensors"}  # The first is the default.
+LATER_FIELDS = ("head", "landmarks")  # Left out at their defaults, so that the first release opens what it can run.
 TORCH_SUFFIXES = (".pth", ".pt")
 
 
@@ -27,7 +28,12 @@ def write_file(path: Path, network: WeaveFace, tensors: Mapping[str, Tensor], en
     """Writes the network with more `tensors`, whose names have a slash, and more metadata `entries`."""
     if path.suffix.lower() in TORCH_SUFFIXES:
         raise InputError(f"{path}: weights are saved as safetensors, so the name should end in .safetensors")
-    FORMAT.write(path, {**network.state_dict(), **tensors}, {"config": asdict(network.config), **entries})
+    config = {
+        name: value
+        for name, value in asdict(network.config).items()
+        if name not in LATER_FIELDS or value != getattr(Config, name)
+    }
+    FORMAT.write(path, {**network.state_dict(), **tensors}, {"config": config, **entries})
 
 
 @contextmanager
@@ -62,12 +68,22 @@ def is_finite(network: WeaveFace) -> bool:
     return bool(torch.cat([tensor.flatten().float() for tensor in network.state_dict().values()]).isfinite().all())
 
 
-def load(path: str | os.PathLike[str] | None = None) -> WeaveFace:
-    """The network, on the CPU in eval mode, by default with the included weights.
+def locate(weights: str | os.PathLike[str] | None) -> Path:
+    """The file of the included weights that a string names, by default the first; anything else is a path."""
+    weights = next(iter(INCLUDED)) if weights is None else weights
+    if isinstance(weights, str) and weights in INCLUDED:
+        return Path(__file__).with_name(INCLUDED[weights])
+    if not (path := Path(weights)).exists() and path.name == path.stem == str(path):
+        raise InputError(f"{path} is neither a file nor the name of included weights ({', '.join(INCLUDED)})")
+    return path
 
-    `path` is our weights or checkpoint file, or a `.pth` of the authors'.
+
+def load(path: str | os.PathLike[str] | None = None) -> WeaveFace:
+    """The network, on the CPU in eval mode, by default with the best included weights.
+
+    `path` is "slim" or "paper" for included ones, our weights or checkpoint file, or a `.pth` of the authors'.
     """
-    path = INCLUDED if path is None else Path(path)
+    path = locate(path)
     if path.suffix.lower() in TORCH_SUFFIXES:
         with reading(path, "a checkpoint of the authors' WeaveFace with EResNet"):
             state = torch.load(path, map_location="cpu", weights_only=True)

@@ -8,9 +8,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from examples.efficientdet import InputError
-from examples.efficientdet.coco import MAX_JSON_BYTES, read_labels
+from examples.efficientdet.coco import read_labels
 from examples.efficientdet.data import TrainingSet, collate
 from examples.efficientdet.evaluation import Detection, coco_results, score
+from weaveface.labels.coco import MAX_JSON_BYTES
 
 
 def rewritten(folder, document):

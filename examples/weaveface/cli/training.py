@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from weaveface.cli.options import (
     Backbone,
@@ -17,13 +17,11 @@ from weaveface.cli.options import (
     Epochs,
     Fusion,
     Images,
-    Labels,
     Layers,
     LearningRate,
     Minutes,
     Neck,
     Precision,
-    RecipeName,
     Scans,
     Size,
     Width,
@@ -45,12 +43,18 @@ from weaveface.settings import (
 if TYPE_CHECKING:
     from weaveface.training.dataset import Example
 
+Labels = Annotated[
+    Path, Argument(help="RetinaFace's label.txt, WIDER FACE's *_bbx_gt.txt, a COCO .json, or a folder of YOLO labels.")
+]
+FaceClass = Annotated[list[str] | None, Option(help="A COCO name or YOLO number that is a face. May be repeated.")]
+RECIPE_HELP = "paper; quick, for hours of a CPU; long, for minutes of a GPU or more; or tune, to adapt trained weights."
 
-def _read_examples(labels: Path, images: Path | None) -> list["Example"]:
+
+def _read_examples(labels: Path, images: Path | None, classes: list[str] | None) -> list["Example"]:
     from weaveface.labels import list_problems
     from weaveface.training.dataset import read_examples
 
-    examples, strays = read_examples(labels, images)
+    examples, strays = read_examples(labels, images, classes or ())
     if strays and os.environ.get("RANK", "0") == "0":
         print(f"Left out:\n{list_problems(strays)}", file=sys.stderr)
     return examples
@@ -60,11 +64,12 @@ def train(
     context: typer.Context,
     labels: Labels,
     images: Images = None,
+    face_class: FaceClass = None,
     out: Annotated[Path, Option(help="The run's folder. A checkpoint there is resumed.")] = Path("runs/weaveface"),
     val_images: Annotated[Path | None, Option(help="A folder of validation images.")] = None,
     val_truth: Annotated[Path | None, Option(help="Their ground truth: WIDER FACE's folder, or labels.")] = None,
     start_from: Annotated[
-        Path | None, Option(metavar="FILE", help="Begin with these weights, and their architecture.")
+        str | None, Option(metavar="WEIGHTS", help="Begin with these, a file or slim or paper, and their architecture.")
     ] = None,
     backbone: Backbone = Config.backbone,
     neck: Neck = Config.neck,
@@ -75,7 +80,9 @@ def train(
     scans: Scans = Config.scans,
     init: Annotated[str, model_option("The scans' initial values: paper or mamba.")] = Config.init,
     head: Annotated[str, model_option("paper, or light: without CBAM and deformable context.")] = Config.head,
-    name: RecipeName = Recipe.name,
+    name: Annotated[
+        str | None, recipe_option(f"{RECIPE_HELP} By default paper, or tune with --start-from.", "--recipe")
+    ] = None,
     epochs: Epochs = None,
     minutes: Minutes = None,
     batch_size: BatchSize = None,
@@ -98,7 +105,7 @@ def train(
     save_seconds: Annotated[float, execution_option("Seconds between checkpoints.")] = Execution.save_seconds,
 ) -> None:
     """Train, by default with the paper's recipe. For several GPUs, start it with torchrun -m weaveface train."""
-    options = context.params
+    options = context.params | {"name": name or ("tune" if start_from else "paper")}
     config, recipe, execution = (
         settings_from(Config, options),
         settings_from(Recipe, options),
@@ -109,13 +116,14 @@ def train(
     if (val_images is None) != (val_truth is None):
         raise InputError("--val-images and --val-truth go together")
 
-    examples = _read_examples(labels, images)
+    examples = _read_examples(labels, images, face_class)
 
     from weaveface.training.loop import Trainer
     from weaveface.training.validation import Validation
+    from weaveface.weights import locate
 
     validation = Validation(val_images, val_truth) if val_images and val_truth else None
-    Trainer(examples, out, start_from or config, recipe, execution, validation).run()
+    Trainer(examples, out, locate(start_from) if start_from else config, recipe, execution, validation).run()
 
 
 def ablate(
@@ -124,10 +132,11 @@ def ablate(
     val_images: Annotated[Path, Option(help="A folder of validation images.")],
     val_truth: Annotated[Path, Option(help="Their ground truth: WIDER FACE's folder, or labels.")],
     images: Images = None,
+    face_class: FaceClass = None,
     out: Annotated[Path, Option(help="The folder of all runs, which are resumed.")] = Path("runs/ablation"),
     variant: Annotated[list[str] | None, Option(help=f"Any of {', '.join(VARIANTS)}. By default all.")] = None,
     seeds: Annotated[int, Option(help="Runs of each variant.")] = 3,
-    name: RecipeName = "quick",
+    name: Annotated[str, recipe_option(RECIPE_HELP, "--recipe")] = "quick",
     epochs: Epochs = None,
     minutes: Minutes = None,
     batch_size: BatchSize = None,
@@ -147,5 +156,5 @@ def ablate(
     from weaveface.training import ablation
     from weaveface.training.validation import Validation
 
-    examples, validation = _read_examples(labels, images), Validation(val_images, val_truth)
+    examples, validation = _read_examples(labels, images, face_class), Validation(val_images, val_truth)
     print(ablation.ablate(examples, out, variant or list(VARIANTS), seeds, recipe, execution, validation), end="")

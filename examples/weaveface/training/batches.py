@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from weaveface.errors import InputError
-from weaveface.images import read_ahead, read_image
+from weaveface.images import read_image
 from weaveface.settings import RECIPES, Recipe
 from weaveface.training.augment import Crop, crop_points, draw_colours, draw_crop, render
-from weaveface.training.dataset import Example
+from weaveface.training.dataset import Example, decoded
 from weaveface.training.distort import distort, draw_distortion, draw_lighting
 from weaveface.training.mosaic import FacePicker
 
@@ -65,9 +65,9 @@ def decode_all(examples: Sequence[Example], device: torch.device, local_processe
     if (needed := 4 * int(starts[-1])) > MAX_CACHE_SHARE * free:
         raise InputError(f"the cache needs {needed / 1e9:.1f} GB of the {free / 1e9:.1f} GB free on {device}")
     pixels = torch.empty(int(starts[-1]), dtype=torch.int32, device=device)
-    decoded = read_ahead(lambda each: torch.tensor(_packed(read_image(each.path))), examples, psutil.cpu_count())
-    for start, end, image in zip(starts[:-1], starts[1:], decoded, strict=True):
-        pixels[start:end] = image.result()
+    images = decoded(examples, lambda image: torch.tensor(_packed(image)))
+    for index, (_, image) in enumerate(images):
+        pixels[starts[index] : starts[index + 1]] = image
     return pixels
 
 

@@ -13,6 +13,9 @@ from weaveface.settings import Config, Recipe
 from weaveface.storage import OptimizerState, optimizer_state
 from weaveface.weights import read_file, reading, write_file
 
+# Their fingerprint. An upgrade replaced that file, and the runs that began with it must still resume.
+FIRST_INCLUDED_WEIGHTS = "9c5def0c76f8f74e"
+
 
 @dataclass
 class RunState:
@@ -56,6 +59,9 @@ def read_checkpoint(path: Path, config: Config, recipe: Recipe, data: str, start
         its_recipe = Recipe(**header["recipe"] | {"crop_scales": tuple(header["recipe"]["crop_scales"])})
     saved = asdict(network.config) | asdict(its_recipe) | {"labels": state.data, "start": state.start}
     asked = asdict(config) | asdict(recipe) | {"labels": data, "start": start}
+    del asked["landmarks"]  # It follows from the labels and the start.
+    if state.start == FIRST_INCLUDED_WEIGHTS:
+        del asked["start"]
     if changes := [f"{key} {saved[key]}, now {value}" for key, value in asked.items() if saved[key] != value]:
         raise InputError(
             f"{path} belongs to another run ({'; '.join(changes)}): repeat its settings, or train into another folder"

@@ -1,18 +1,21 @@
 """Training images, checked against their labels."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import psutil
+from PIL import Image
 
 from weaveface.errors import InputError
-from weaveface.images import read_size
-from weaveface.labels import Labelled, list_problems, read_labels
+from weaveface.images import read_ahead, read_image, read_size
+from weaveface.labels import Labelled, image_folder, list_problems, read_labels
 
 # The published labels have a few stray boxes. More than this means the wrong images or coordinates.
 MAX_STRAY_SHARE = 0.01
+Pixels = TypeVar("Pixels")
 
 
 class Example(NamedTuple):
@@ -27,6 +30,8 @@ class Example(NamedTuple):
 def _example(image: Labelled, path: Path) -> tuple[Example, list[str]]:
     """Drops empty boxes, which mark images without faces, and drops and describes stray ones."""
     width, height = read_size(path)
+    if (stated := (image.size[0] or width, image.size[1] or height)) != (width, height):
+        raise InputError(f"{path} is {width}x{height} when upright, but was labelled at {stated[0]!r}x{stated[1]!r}")
     low, high = image.points[:, 0], image.points[:, 1]
     empty = (high == low).any(1)
     faults = {
@@ -38,13 +43,15 @@ def _example(image: Labelled, path: Path) -> tuple[Example, list[str]]:
     return Example(path, width, height, points), [image.lines[face].describe(strays[face]) for face in sorted(strays)]
 
 
-def read_examples(labels: Path, images: Path | None = None) -> tuple[list[Example], list[str]]:
+def read_examples(
+    labels: Path, images: Path | None = None, classes: Collection[str] = ()
+) -> tuple[list[Example], list[str]]:
     """The examples of a label file, and a line for each stray box that was left out.
 
-    `images` is by default the folder of that name beside the label file.
+    `images` is by default where the labels' format keeps them.
     """
-    images = images or labels.parent / "images"
-    labelled = read_labels(labels)
+    images = images or image_folder(labels)
+    labelled = read_labels(labels, images, classes)
     if not images.is_dir():
         raise InputError(f"{images} is not a folder: say where the images of {labels} are")
     examples, unreadable, strays = [], [], []
@@ -61,7 +68,29 @@ def read_examples(labels: Path, images: Path | None = None) -> tuple[list[Exampl
         raise InputError(list_problems(unreadable + strays))
     if not faces:
         raise InputError(f"{labels} has no face to learn from")
+    eyes = np.concatenate([example.points[:, 3, 0] - example.points[:, 2, 0] for example in examples])
+    if (eyes < 0).sum() > (eyes > 0).sum():
+        raise InputError(f"{labels}: of the eyes and of the mouth's corners, the one on the image's left must be first")
     return examples, strays
+
+
+def decoded(examples: Sequence[Example], convert: Callable[[Image.Image], Pixels]) -> Iterator[tuple[Example, Pixels]]:
+    """Decodes and converts the images in threads. At the end, an error names all that are damaged."""
+    damaged = []
+    futures = read_ahead(lambda each: convert(read_image(each.path)), examples, psutil.cpu_count())
+    for example, future in zip(examples, futures, strict=True):
+        if isinstance(error := future.exception(), InputError):
+            damaged.append(str(error))
+        elif not damaged:
+            yield example, future.result()
+    if damaged:
+        raise InputError(f"repair these images, or take them out of the labels:\n{list_problems(damaged)}")
+
+
+def require_whole(examples: Sequence[Example]) -> None:
+    """A file that was cut short has a sound header, so only decoding tells."""
+    for _ in decoded(examples, lambda _: None):
+        pass
 
 
 def fingerprint(examples: Sequence[Example]) -> str:

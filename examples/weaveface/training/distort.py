@@ -1,4 +1,4 @@
-"""Turned, blurred and partly covered tiles. As in `augment`, the host draws the numbers and the device does the work."""
+"""Turned, blurred and partly covered tiles. As in `augment`, the host draws numbers and the device does the work."""
 
 import math
 from typing import NamedTuple

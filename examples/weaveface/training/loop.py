@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from itertools import count
@@ -30,8 +31,9 @@ from weaveface.settings import BENCHMARK_THRESHOLD, Config, Execution, Recipe
 from weaveface.storage import restore_optimizer
 from weaveface.training.batches import Batch, batches, decode_all, share_of_step
 from weaveface.training.checkpoint import RunState, read_checkpoint, save_checkpoint
-from weaveface.training.dataset import Example, fingerprint
+from weaveface.training.dataset import Example, fingerprint, require_whole
 from weaveface.training.graphs import GraphedStep
+from weaveface.training.landmarks import landmark_share, with_predicted_landmarks
 from weaveface.training.loss import TERMS
 from weaveface.training.recipes import METHODS
 from weaveface.training.report import CURVES, HISTORY, describe, progress_bar, write_curves
@@ -40,6 +42,7 @@ from weaveface.weights import is_finite, load, save
 
 CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
 STEPS_PER_REPORT = 20
+FEW_LANDMARKS = 0.1  # Below this share of the faces, the labels alone would not keep up a network's landmarks.
 LOCK_SECONDS = 10  # The loading processes of a killed run may hold its lock for five.
 
 
@@ -75,6 +78,9 @@ class Trainer:
         self.recipe, self.execution = recipe, execution
         torch.manual_seed(recipe.seed)
         self.network = WeaveFace(start, recipe.pretrained) if isinstance(start, Config) else load(start).train()
+        share, had_landmarks = landmark_share(examples), isinstance(start, Path) and self.network.config.landmarks
+        self.network.config = replace(self.network.config, landmarks=had_landmarks or share > 0)
+        self.landmark_source = start if isinstance(start, Path) and had_landmarks and share < FEW_LANDMARKS else None
         self.accelerator = accelerator = _accelerator(self.network.config, execution)
         if recipe.batch_size % accelerator.num_processes:
             raise InputError(
@@ -155,8 +161,14 @@ class Trainer:
         accelerator, size = self.accelerator, self.recipe.batch_size
         rank, processes, device = accelerator.process_index, accelerator.num_processes, accelerator.device
         local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        examples = self.examples
+        if self.landmark_source:
+            self.console.print("Adding the starting network's landmarks to the faces that have none")
+            examples = with_predicted_landmarks(examples, load(self.landmark_source).to(device))
+        elif not self.execution.cache:
+            require_whole(examples)
         if self.execution.cache and self.cache is None:
-            self.cache = decode_all(self.examples, device, local_processes)
+            self.cache = decode_all(examples, device, local_processes)
         workers = self.execution.workers
         if workers is None:
             cores = psutil.cpu_count() // local_processes
@@ -165,7 +177,7 @@ class Trainer:
             else:
                 workers = min(6 if self.execution.cache else 16, cores)
         places = (share_of_step(step, size, rank, processes) for step in count(self.state.step))
-        return batches(self.examples, self.recipe, places, device, self.cache, workers)
+        return batches(examples, self.recipe, places, device, self.cache, workers)
 
     def _train(self) -> None:
         learn: Callable[[Batch], Tensor] = partial(self._learn, *self.accelerator.prepare(self.network, self.optimizer))

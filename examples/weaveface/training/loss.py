@@ -13,6 +13,7 @@ POSITIVE_IOU = 0.35
 BEST_ANCHOR_IOU = 0.2
 NEGATIVES_PER_POSITIVE = 7
 BOX_WEIGHT = 2.0
+PAIRS_AT_ONCE = 2**24  # of a face and an anchor, at about 20 bytes each
 TERMS = ("class", "box", "landmarks")
 
 
@@ -33,11 +34,15 @@ def match(boxes: Tensor, owners: Tensor, anchors: Tensor, images: int) -> Tensor
 
     The faces of all images lie in one list, so a crowd in one image costs the others nothing.
     """
-    iou = pairwise_iou(boxes, corners(anchors[:, :2], anchors[:, 2:]))
-    best_iou, best_anchor = iou.max(1, keepdim=True)
-    # Adding 1 makes a face's best anchor positive, and gives that face the first claim on it.
-    iou.scatter_(1, best_anchor, best_iou + (best_iou >= BEST_ANCHOR_IOU))
-    best, faces = strongest_claims(iou, owners[:, None].expand_as(iou), (images, len(anchors)))
+    squares, step = corners(anchors[:, :2], anchors[:, 2:]), max(1, PAIRS_AT_ONCE // len(anchors))
+    best, faces = anchors.new_zeros(images, len(anchors)), owners.new_zeros(())
+    for first in range(0, len(boxes), step):
+        iou = pairwise_iou(boxes[first : first + step], squares)
+        best_iou, best_anchor = iou.max(1, keepdim=True)
+        # Adding 1 makes a face's best anchor positive, and gives that face the first claim on it.
+        iou.scatter_(1, best_anchor, best_iou + (best_iou >= BEST_ANCHOR_IOU))
+        claims, claimants = strongest_claims(iou, owners[first : first + step, None].expand_as(iou), best.shape)
+        best, faces = best.maximum(claims), torch.where(claims >= best, claimants + first, faces)
     return torch.where(best >= POSITIVE_IOU, faces, -1)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from weaveface.errors import InputError
 from weaveface.model.network import WeaveFace
 from weaveface.settings import Recipe
 from weaveface.training.adaptive_loss import adaptive_loss
@@ -115,4 +116,16 @@ class Long(Quick):
             group.update(lr=self._rate, capturable=self._rate.is_cuda)
 
 
-METHODS: dict[str, Callable[[WeaveFace, Recipe], Method]] = {"paper": Paper, "quick": Quick, "long": Long}
+class Tune(Long):
+    """The long method with the norms' statistics held: those of a few images would not suit any others."""
+
+    def __init__(self, network: WeaveFace, recipe: Recipe) -> None:
+        super().__init__(network, recipe)
+        for norm in self._norms:
+            norm.eval()
+
+    def initialise(self) -> None:
+        raise InputError("the tune recipe needs weights to start from: give --start-from")
+
+
+METHODS: dict[str, Callable[[WeaveFace, Recipe], Method]] = {"paper": Paper, "quick": Quick, "long": Long, "tune": Tune}

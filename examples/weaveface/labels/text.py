@@ -1,30 +1,12 @@
-"""Face labels, from RetinaFace's `label.txt` or WIDER FACE's `*_bbx_gt.txt`."""
+"""RetinaFace's `label.txt` and WIDER FACE's `*_bbx_gt.txt`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from weaveface.errors import InputError
 from weaveface.files import Line, read_lines
-
-LISTED_PROBLEMS = 20
-
-
-class Labelled(NamedTuple):
-    """One image's labels. `points` is `[faces, 7, 2]`: two box corners, then five landmarks or NaN."""
-
-    name: str
-    points: np.ndarray
-    heading: Line
-    lines: list[Line]
-
-
-def list_problems(problems: Sequence[str]) -> str:
-    more = [f"and {len(problems) - LISTED_PROBLEMS:,} more"] if len(problems) > LISTED_PROBLEMS else []
-    return "\n".join([*problems[:LISTED_PROBLEMS], *more])
+from weaveface.labels.labelled import FORMATS, Labelled, as_points, face_points, list_problems
 
 
 def _retinaface_entries(lines: list[Line]) -> Iterator[tuple[Line, list[Line]]]:
@@ -53,22 +35,19 @@ def _parse_face(line: Line, retinaface: bool) -> list[float]:
         values = line.as_numbers((4, 19, 20), "'x y w h', alone or with five 'x y visibility' and a blur score")
     else:
         values = line.as_numbers((4, 10), "'x y w h', alone or with six attributes")[:4]
-    x, y, width, height = values[:4]
-    xs, ys, visibility = values[4:19:3], values[5:19:3], values[6:19:3]
-    landmarks = list(zip(xs, ys, strict=True))
-    if not landmarks or -1 in visibility or (-1, -1) in landmarks:
-        landmarks = [(np.nan, np.nan)] * 5
-    return [x, y, x + width, y + height, *(value for point in landmarks for value in point)]
+    return face_points(values[:4], values[4:19], unlabelled=-1)
 
 
-def read_labels(path: Path) -> list[Labelled]:
+def read_faces(path: Path) -> list[Labelled]:
     """Every image of a label file. All malformed lines are reported together."""
     lines = read_lines(path)
     if not lines:
         raise InputError(f"{path} is empty")
     retinaface = lines[0].text.startswith("#")
-    images: dict[str, Labelled] = {}
-    problems = []
+    if not retinaface and not (len(lines) > 1 and lines[1].text.isdecimal()):
+        raise InputError(lines[0].describe(f"unknown format: {FORMATS}"))
+    images, problems = [], []
+    headings: dict[str, Line] = {}
     try:
         for heading, face_lines in (_retinaface_entries if retinaface else _official_entries)(lines):
             faces = []
@@ -78,11 +57,11 @@ def read_labels(path: Path) -> list[Labelled]:
                 except InputError as error:
                     problems.append(str(error))
             name = heading.text.removeprefix("#").strip().replace("\\", "/")
-            if name in images:
-                problems.append(heading.describe(f"{name} is already on line {images[name].heading.number}"))
-            images[name] = Labelled(name, np.array(faces, np.float32).reshape(-1, 7, 2), heading, face_lines)
+            if headings.setdefault(name, heading) != heading:
+                problems.append(heading.describe(f"{name} is already on line {headings[name].number}"))
+            images.append(Labelled(name, as_points(faces), heading, face_lines))
     except InputError as error:
         problems.append(str(error))
     if problems:
         raise InputError(list_problems(problems))
-    return list(images.values())
+    return images
