@@ -13,15 +13,18 @@ from weaveface.images import read_size
 
 
 class Validation:
-    """The images in a folder, scored at their own size by the WIDER FACE protocol. Checks both when it is made."""
+    """The images in a folder, scored at their own size by the WIDER FACE protocol. Checks both when it is made.
 
-    def __init__(self, images: Path, ground_truth: Path) -> None:
+    With `every`, only one image in so many is taken.
+    """
+
+    def __init__(self, images: Path, ground_truth: Path, every: int = 1) -> None:
         truth = wider.read_truth(ground_truth)
         self.paths: dict[str, Path] = {}
         found, problems = find_images([images])
         if problems:
             raise InputError(problems[0])
-        for path in found:
+        for path in list(found)[::every]:
             read_size(path)
             if path.stem not in truth:
                 raise InputError(f"{ground_truth} has no ground truth for {path}")
@@ -29,7 +32,7 @@ class Validation:
                 raise InputError(f"{path} and {self.paths[path.stem]} have the same name")
         self.truth = {name: truth[name] for name in self.paths}
 
-    def __call__(self, detector: Detector) -> dict[str, float]:
+    def detect(self, detector: Detector) -> dict[str, Detections]:
         detections = {}
         for name, result in zip(self.paths, detector.stream(self.paths.values()), strict=True):
             if isinstance(result, InputError):
@@ -37,4 +40,8 @@ class Validation:
             _, faces = result
             boxes, scores = faces.boxes.double().numpy(), faces.scores.double().numpy()
             detections[name] = Detections(boxes, scores, np.arange(len(faces)))
-        return {level: curve.ap for level, curve in wider.curves(detections, self.truth).items() if curve.faces}
+        return detections
+
+    def __call__(self, detector: Detector) -> dict[str, float]:
+        curves = wider.curves(self.detect(detector), self.truth)
+        return {level: curve.ap for level, curve in curves.items() if curve.faces}

@@ -66,5 +66,8 @@ class WMF2(nn.Module):
         tokens = torch.stack((x1.permute(0, 2, 3, 1), x2.permute(0, 2, 3, 1)), 3).flatten(1, 3)
         projected, delta = self.in_proj(tokens).split([2 * scanned + 2 * self.d_state, heads], 2)
         u, gate, B, C = F.silu(projected).split([scanned, scanned, self.d_state, self.d_state], 2)
-        y = F.rms_norm(two_way_scan(u, F.softplus(delta + self.dt_bias), B, C), [scanned], eps=1e-5).to(gate.dtype) * gate
+        y = (
+            F.rms_norm(two_way_scan(u, F.softplus(delta + self.dt_bias), B, C), [scanned], eps=1e-5).to(gate.dtype)
+            * gate
+        )
         return self.out_proj(y.reshape(batch, height, width, 2 * scanned)).permute(0, 3, 1, 2)
