@@ -53,7 +53,7 @@ def test_official_format(tmp_path, placeholder):
         ("# toys/0.png\n0.5 0.5 0.1 0.1\n9 9 -3 4\n", ["label.txt:2: the box", "label.txt:3: the box"]),
         ("# toys/0.png\n500 2 3 4\n", ["label.txt:2: the box lies outside its 200x260 image"]),
         ("toys/0.png\n2\n1 2 3 4\n", ["label.txt:2: 2 faces are announced"]),
-        ("toys/0.png\n1 2 3 4\n", ["label.txt:2: expected the number of faces"]),
+        ("a.png\n0\ntoys/0.png\n1 2 3 4\n", ["label.txt:4: expected the number of faces"]),
         ("# toys/0.png\n0 0 0 0\n", ["no face to learn from"]),
         ("\n", ["is empty"]),
     ],

@@ -102,3 +102,15 @@ def test_augmentation_and_loss_never_wait_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert gradient.isfinite().all()
+
+
+def test_a_crowd_is_matched_in_parts_with_the_same_result(monkeypatch):
+    _, faces, owners = random_batch([90, 0, 60], ANCHORS)
+    faces[100] = faces[149]
+    whole, sizes = match(faces[:, :4], owners, ANCHORS, 3), []
+    monkeypatch.setattr("weaveface.training.loss.PAIRS_AT_ONCE", 7 * len(ANCHORS))
+    monkeypatch.setattr(
+        "weaveface.training.loss.pairwise_iou", lambda *pair: sizes.append(len(pair[0])) or box_iou(*pair)
+    )
+    assert torch.equal(match(faces[:, :4], owners, ANCHORS, 3), whole)
+    assert max(sizes) == 7

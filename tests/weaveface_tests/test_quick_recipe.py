@@ -191,7 +191,7 @@ def test_a_short_run_finds_toy_faces(toy_labels, tmp_path):
 def test_named_recipes():
     assert Recipe.named("paper", lr=None) == Recipe()
     assert Recipe.named("quick", lr=0.5, size=None) == replace(Recipe.named("quick"), lr=0.5)
-    with pytest.raises(InputError, match="unknown recipe 'slow': choose paper or quick"):
+    with pytest.raises(InputError, match="unknown recipe 'slow': choose from paper, quick, long, tune"):
         Recipe.named("slow")
     with pytest.raises(InputError, match="multiple of 12"):
         Recipe.named("quick", size=640)

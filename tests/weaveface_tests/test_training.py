@@ -150,7 +150,8 @@ def test_a_time_budget_runs_the_whole_schedule(toy_labels, tmp_path, monkeypatch
     rates = []
     trainer.optimizer.register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
     trainer.run()
-    assert (len(rates), rates[0], rates[3]) == (10, pytest.approx(1e-3 / 25), pytest.approx(1e-3))
+    # The clock starts after the first step.
+    assert (len(rates), rates[1], rates[4]) == (11, pytest.approx(1e-3 / 25), pytest.approx(1e-3))
     assert rates[-1] < 1e-4
 
 
@@ -160,6 +161,17 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(toy_labels, tmp_path):
     with pytest.raises(InputError, match="diverged by step 2"):
         trainer.run()
     assert load(tmp_path / "run" / CHECKPOINT).config == SMALL
+
+
+@pytest.mark.parametrize("options", [(), ("--cache",)])
+def test_images_that_were_cut_short_are_all_named_before_the_first_step(toy_labels, tmp_path, monkeypatch, options):
+    for path in sorted(toy_labels.parent.rglob("*.png"))[1::2]:
+        with Image.open(path) as image:
+            image.copy().save(path, "JPEG")
+        path.write_bytes(path.read_bytes()[:-200])
+    monkeypatch.delattr(Trainer, "_step")
+    result = run("train", toy_labels, *SHORT_OPTIONS, *options, "--out", tmp_path / "run")
+    assert [f"{index}.png: image file is truncated" in result.stderr for index in range(4)] == [False, True] * 2
 
 
 def test_two_runs_cannot_share_a_folder(toy_labels, tmp_path, monkeypatch):
