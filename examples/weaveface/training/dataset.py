@@ -38,7 +38,7 @@ def _example(image: Labelled, path: Path) -> tuple[Example, list[str]]:
         "the box has a negative size or is under a pixel": (high - low < 0.99).any(1) & ~empty,
         f"the box lies outside its {width}x{height} image": ((low >= (width, height)) | (high <= 0)).any(1) & ~empty,
     }
-    strays = {face: fault for fault, found in faults.items() for face in np.flatnonzero(found)}
+    strays = {face: fault for fault, found in faults.items() for face in np.flatnonzero(found).tolist()}
     points = np.delete(image.points, [*strays, *np.flatnonzero(empty)], axis=0)
     return Example(path, width, height, points), [image.lines[face].describe(strays[face]) for face in sorted(strays)]
 

@@ -29,7 +29,7 @@ def _predict(candidates: Candidates, image: Image.Image, boxes: np.ndarray) -> n
     sides = ((boxes[:, 1] - boxes[:, 0]).max(1, keepdims=True) * SIDE / FACE).round()
     corners = (boxes.mean(1) - sides / 2).round()
     regions = np.hstack([corners, corners + sides]).tolist()
-    crops = np.stack([image.crop(region).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for region in regions])
+    crops = np.array([image.crop(region).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for region in regions])
     device = next(candidates.parameters()).device
     found, scores, landmarks = (each.cpu() for each in candidates(torch.from_numpy(crops).to(device)))
     corners, zooms = corners[:, None], SIDE / sides[:, None]
