@@ -32,7 +32,7 @@ from weaveface.storage import restore_optimizer
 from weaveface.training.batches import Batch, batches, decode_all, share_of_step
 from weaveface.training.checkpoint import RunState, read_checkpoint, save_checkpoint
 from weaveface.training.dataset import Example, fingerprint, require_whole
-from weaveface.training.graphs import GraphedStep
+from weaveface.training.graphs import EAGER_STEPS, GraphedStep
 from weaveface.training.landmarks import landmark_share, with_predicted_landmarks
 from weaveface.training.loss import TERMS
 from weaveface.training.recipes import METHODS
@@ -181,16 +181,18 @@ class Trainer:
 
     def _train(self) -> None:
         learn: Callable[[Batch], Tensor] = partial(self._learn, *self.accelerator.prepare(self.network, self.optimizer))
+        # Compiling kernels and capturing a graph could take a short run's whole warm-up, so the clock waits for them.
+        clock_step = self.state.step + 1
         if self._is_graphed():
-            learn = GraphedStep(learn)
+            learn, clock_step = GraphedStep(learn), clock_step + EAGER_STEPS
         stream = self._batches()
-        started, saved = None, self.state.seconds
+        saved = self.state.seconds
         with progress_bar(self.console) as bar, closing(stream):
             task = bar.add_task("", total=1)
             while self.progress < 1:
                 validations_due = self.epoch // self.execution.validate_every
                 self._step(learn, next(stream))
-                if started is None:  # The first step compiles kernels, which could take a short run's whole warm-up.
+                if self.state.step <= clock_step:
                     started = monotonic() - self.state.seconds
                 self.state.seconds = self._first_process_value(monotonic() - started)
                 if not self.accelerator.is_main_process:
