@@ -70,7 +70,7 @@ class SlimResNet(_Stages):
     """A ResNet that widens as its maps shrink. A CPU does several times more work a second here than in a MobileNet."""
 
     channels = (32, 64, 80)
-    _DILATIONS = ((1, 1), (1, 1), (1, 2, 4))  # The last stage must see across a face of 800 pixels.
+    _DILATIONS = ((1, 1, 1), (1, 1, 2), (1, 2, 4))  # The last stage must see across a face of 800 pixels.
 
     def __init__(self) -> None:
         super().__init__()

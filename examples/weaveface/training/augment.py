@@ -1,6 +1,6 @@
 """The paper's augmentation. The host draws a few numbers per image; all pixel work is batched on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from weaveface.model.anchors import MIRRORED_LANDMARKS
 from weaveface.model.pixels import MEAN_BGR
 
 CROP_TRIALS = 250
+COLOUR_RANGES = {"brightness": (-32, 32), "contrast": (0.5, 1.5), "saturation": (0.5, 1.5), "hue": (-36, 36)}
 _GREY = np.full((3, 3), 1 / 3)
 _QUARTER_TURN_OF_HUE = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
 
@@ -63,8 +64,7 @@ def colour_matrix(brightness: float = 0, contrast: float = 1, saturation: float 
     return (contrast * np.vstack([mix.T, np.full(3, brightness / 255)]))[:, ::-1].astype(np.float32)
 
 
-def draw_colours(rng: np.random.Generator) -> np.ndarray:
-    ranges = {"brightness": (-32, 32), "contrast": (0.5, 1.5), "saturation": (0.5, 1.5), "hue": (-36, 36)}
+def draw_colours(rng: np.random.Generator, ranges: Mapping[str, tuple[float, float]] = COLOUR_RANGES) -> np.ndarray:
     return colour_matrix(**{name: rng.uniform(*span) for name, span in ranges.items() if rng.random() < 0.5})
 
 

@@ -14,6 +14,8 @@ from weaveface.training.augment import draw_colours, faces_within
 TILTED, LYING, BLURRED, COVERED, GREY, TINTED, DARK = 0.35, 0.04, 0.2, 0.3, 0.08, 0.3, 0.08
 TILT_DEGREES, LYING_DEGREES, STRETCH = 18, 100, 0.08
 SMALLEST_COVERED_FACE = 24  # pixels
+# Milder than the paper's: the colour of skin is much of what a tiny face shows.
+COLOUR_RANGES = {"brightness": (-25, 25), "contrast": (0.65, 1.35), "saturation": (0.6, 1.4), "hue": (-15, 15)}
 
 
 class Distortion(NamedTuple):
@@ -33,12 +35,12 @@ class Distortion(NamedTuple):
 
 
 def draw_lighting(rng: np.random.Generator) -> np.ndarray:
-    """The paper's colours, at times grey, tinted or dark."""
-    colours = draw_colours(rng)
+    """Jittered colours, at times grey, tinted or dark."""
+    colours = draw_colours(rng, COLOUR_RANGES)
     if rng.random() < GREY:
         colours[:] = colours.mean(1, keepdims=True)
     if rng.random() < TINTED:
-        colours *= rng.lognormal(0, 0.12, 3)
+        colours *= rng.lognormal(0, 0.09, 3)
     if rng.random() < DARK:
         colours *= rng.uniform(0.3, 0.7)
     return colours
