@@ -2,9 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
 from time import monotonic
@@ -29,7 +31,9 @@ from weaveface.settings import BENCHMARK_THRESHOLD, Config, Execution, Recipe
 from weaveface.storage import restore_optimizer
 from weaveface.training.batches import Batch, batches, decode_all, share_of_step
 from weaveface.training.checkpoint import RunState, read_checkpoint, save_checkpoint
-from weaveface.training.dataset import Example, fingerprint
+from weaveface.training.dataset import Example, fingerprint, require_whole
+from weaveface.training.graphs import EAGER_STEPS, GraphedStep
+from weaveface.training.landmarks import landmark_share, with_predicted_landmarks
 from weaveface.training.loss import TERMS
 from weaveface.training.recipes import METHODS
 from weaveface.training.report import CURVES, HISTORY, describe, progress_bar, write_curves
@@ -38,6 +42,7 @@ from weaveface.weights import is_finite, load, save
 
 CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
 STEPS_PER_REPORT = 20
+FEW_LANDMARKS = 0.1  # Below this share of the faces, the labels alone would not keep up a network's landmarks.
 LOCK_SECONDS = 10  # The loading processes of a killed run may hold its lock for five.
 
 
@@ -73,6 +78,9 @@ class Trainer:
         self.recipe, self.execution = recipe, execution
         torch.manual_seed(recipe.seed)
         self.network = WeaveFace(start, recipe.pretrained) if isinstance(start, Config) else load(start).train()
+        share, had_landmarks = landmark_share(examples), isinstance(start, Path) and self.network.config.landmarks
+        self.network.config = replace(self.network.config, landmarks=had_landmarks or share > 0)
+        self.landmark_source = start if isinstance(start, Path) and had_landmarks and share < FEW_LANDMARKS else None
         self.accelerator = accelerator = _accelerator(self.network.config, execution)
         if recipe.batch_size % accelerator.num_processes:
             raise InputError(
@@ -153,27 +161,39 @@ class Trainer:
         accelerator, size = self.accelerator, self.recipe.batch_size
         rank, processes, device = accelerator.process_index, accelerator.num_processes, accelerator.device
         local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        examples = self.examples
+        if self.landmark_source:
+            self.console.print("Adding the starting network's landmarks to the faces that have none")
+            examples = with_predicted_landmarks(examples, load(self.landmark_source).to(device))
+        elif not self.execution.cache:
+            require_whole(examples)
         if self.execution.cache and self.cache is None:
-            self.cache = decode_all(self.examples, device, local_processes)
+            self.cache = decode_all(examples, device, local_processes)
         workers = self.execution.workers
         if workers is None:
             cores = psutil.cpu_count() // local_processes
             if device.type == "cpu":  # The network needs most of the cores itself.
                 workers = 0 if self.execution.cache else max(1, cores // 4)
             else:
-                workers = min(2 if self.execution.cache else 16, cores)
+                workers = min(6 if self.execution.cache else 16, cores)
         places = (share_of_step(step, size, rank, processes) for step in count(self.state.step))
-        return batches(self.examples, self.recipe, places, device, self.cache, workers)
+        return batches(examples, self.recipe, places, device, self.cache, workers)
 
     def _train(self) -> None:
-        model, optimizer = self.accelerator.prepare(self.network, self.optimizer)
+        learn: Callable[[Batch], Tensor] = partial(self._learn, *self.accelerator.prepare(self.network, self.optimizer))
+        # Compiling kernels and capturing a graph could take a short run's whole warm-up, so the clock waits for them.
+        clock_step = self.state.step + 1
+        if self._is_graphed():
+            learn, clock_step = GraphedStep(learn), clock_step + EAGER_STEPS
         stream = self._batches()
-        started, saved = monotonic() - self.state.seconds, self.state.seconds
+        saved = self.state.seconds
         with progress_bar(self.console) as bar, closing(stream):
             task = bar.add_task("", total=1)
             while self.progress < 1:
                 validations_due = self.epoch // self.execution.validate_every
-                self._step(model, optimizer, next(stream))
+                self._step(learn, next(stream))
+                if self.state.step <= clock_step:
+                    started = monotonic() - self.state.seconds
                 self.state.seconds = self._first_process_value(monotonic() - started)
                 if not self.accelerator.is_main_process:
                     continue
@@ -193,21 +213,33 @@ class Trainer:
                     self._save()
                     saved = monotonic() - started
 
-    def _step(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
+    def _is_graphed(self) -> bool:
+        accelerator = self.accelerator
+        on_one_gpu = accelerator.device.type == "cuda" and accelerator.num_processes == 1
+        # A loss scale is checked on the host, and a timm model may read values there too.
+        stays_on_device = accelerator.scaler is None and self.network.config.backbone in BACKBONES
+        return self.execution.graphs and self.method.can_be_graphed and on_one_gpu and stays_on_device
+
+    def _step(self, learn: Callable[[Batch], Tensor], batch: Batch) -> None:
         accelerator = self.accelerator
         # For backbones with dropout: seeding each step leaves no generator state to save.
         seed = np.random.SeedSequence([self.recipe.seed, self.state.step, accelerator.process_index])
         self.generator.manual_seed(int(seed.generate_state(1)[0]))
         self.method.schedule(self.progress)
+        terms = learn(batch)
+        if accelerator.is_main_process:
+            self.losses.append(terms)
+        self.state.step += 1
+
+    def _learn(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
+        accelerator = self.accelerator
         anchors = self.network.anchors(batch.images)
         terms = self.method.loss(model(batch.images), anchors, batch.faces, batch.owners, accelerator.reduce)
         terms = terms * accelerator.num_processes  # Each holds a share of the batch's loss, and DDP averages them.
         accelerator.backward(terms.sum())
         optimizer.step()
         optimizer.zero_grad()
-        if accelerator.is_main_process:
-            self.losses.append(terms.detach())
-        self.state.step += 1
+        return terms.detach()
 
     def _first_process_value(self, value: float) -> float:
         shared = torch.tensor(value, dtype=torch.float64)
