@@ -9,12 +9,10 @@ from effdet import EfficientDet
 from effdet.anchors import AnchorLabeler, Anchors
 from effdet.loss import DetectionLoss
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.studies.faces import NODES
-from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of
+from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
 from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
-from efficientdet.data import TrainingSet, collate
 from efficientdet.evaluation import detect
 from efficientdet.model import Architecture, with_quick_norms
 from weave_fusion import swap_neck
@@ -57,20 +55,16 @@ class Objects(Study):
     def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
         host = self.architecture.build(pretrained=True)
         backbone = host.backbone.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
-        labeler = AnchorLabeler(Anchors.from_config(host.config), len(CLASSES))
+        labeler, size = AnchorLabeler(Anchors.from_config(host.config), len(CLASSES)), self.architecture.image_size
 
-        def labelled(samples: Any) -> list[Tensor]:
-            images, objects = collate(samples)
-            classes, boxes, positives = labeler.batch_label_anchors(objects["bbox"], objects["cls"])
-            return [images, positives, *classes, *boxes]
+        def labelled(objects: list[Tensor]) -> list[Tensor]:
+            given = [size * rows[:, [1, 0, 3, 2]] for rows in objects], [rows[:, 4] + 1 for rows in objects]
+            classes, boxes, positives = labeler.batch_label_anchors(*given)
+            return [positives, *classes, *boxes]
 
-        samples = TrainingSet(read_split(self.data, "train").photos, CLASSES, self.architecture.image_size, (0.7, 1.5))
-        generator = torch.manual_seed(seed << 24 | step)
-        sampler = RandomSampler(samples, num_samples=1 << 40, generator=generator)
-        options: dict[str, Any] = {"num_workers": workers, "pin_memory": device.type == "cuda"}
-        for batch in DataLoader(samples, self.batch_size, sampler=sampler, collate_fn=labelled, **options):
-            images, *targets = (x.to(device, non_blocking=True) for x in batch)
-            yield (*backbone(images.contiguous(memory_format=torch.channels_last)), *targets), ()
+        seed = seed << 24 | step
+        for images, targets in training_batches(self.data, size, self.batch_size, labelled, seed, device, workers):
+            yield (*backbone(images), *targets), ()
 
     def score(self, detector: Any, device: torch.device) -> Scores:
         labels, accelerator = read_split(self.data, self.split), Accelerator(cpu=device.type == "cpu")

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from torchvision.ops import box_convert
 from ultralytics.cfg import get_cfg
@@ -14,10 +12,9 @@ from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
 from benchmarks.studies.faces import NODES
-from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of
+from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
 from benchmarks.studies.lockstep import checkpoint_of, read_checkpoint
 from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
-from efficientdet.coco import Photo
 from efficientdet.data import EvaluationSet
 from efficientdet.evaluation import Detection
 from weave_fusion import closed_gates, swap_neck
@@ -41,27 +38,10 @@ class _Learner(AdamWLearner):
         return self.criterion(found, targets)[0].sum() / len(outputs[0])
 
 
-def _augmented(images: Tensor, objects: Tensor) -> tuple[tuple[Tensor], dict[str, Tensor]]:
-    """Zooms, shifts, mirrors and brightens a batch. A row of `objects` is corners from -1 to 1, then a class or -1."""
-    zoom, mirror, gain, *shift = torch.rand(5, len(images), 1).unbind()
-    scale = (0.7 + 0.8 * zoom) * torch.cat((torch.where(mirror < 0.5, -1, 1), torch.ones_like(mirror)), 1)
-    offset = 0.8 * torch.cat(shift, 1) - 0.4
-    inverse = torch.cat((torch.diag_embed(1 / scale), (-offset / scale).unsqueeze(2)), 2)
-    inverse, gain = (x.to(images.device, non_blocking=True) for x in (inverse, 0.7 + 0.6 * gain))
-    grid = F.affine_grid(inverse, list(images.shape), align_corners=False)
-    images = F.grid_sample(images.float(), grid, align_corners=False) * gain[..., None, None]
-
-    corners = objects[..., :4].unflatten(2, (2, 2)) * scale[:, None, None] + offset[:, None, None]
-    owners, rows = ((objects[..., 4] >= 0) & (corners.mean(2).abs() < 1).all(2)).nonzero().unbind(1)
-    seen = (corners[owners, rows].sort(1).values.clamp(-1, 1).flatten(1) + 1) / 2
-    targets = {"batch_idx": owners, "cls": objects[owners, rows, 4], "bboxes": box_convert(seen, "xyxy", "cxcywh")}
-    targets = {name: x.to(images.device, non_blocking=True) for name, x in targets.items()}
-    return (images.contiguous(memory_format=torch.channels_last),), targets
-
-
-def _objects_of(photo: Photo, scale: float) -> Tensor:
-    rows = torch.tensor([[*box.xywh, CLASSES.index(box.name)] for box in photo.boxes]).view(-1, 5)
-    return torch.cat((box_convert(rows[:, :4], "xywh", "xyxy") * (2 / SIZE / scale) - 1, rows[:, 4:]), 1)
+def _labelled(objects: list[Tensor]) -> dict[str, Tensor]:
+    boxes, classes = torch.cat(objects).split(4, 1)
+    owners = torch.repeat_interleave(torch.tensor([len(rows) for rows in objects]))
+    return {"batch_idx": owners, "cls": classes, "bboxes": box_convert(boxes, "xyxy", "cxcywh")}
 
 
 class Host(Study):
@@ -83,17 +63,9 @@ class Host(Study):
         return None
 
     def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
-        """The whole set stays on the device: decoding it for each batch would take ten cores."""
-        photos = read_split(self.data, "train").photos
-        loader = DataLoader(EvaluationSet(photos, SIZE), 32, num_workers=workers)
-        parts, scales = zip(*((x.to(device, torch.float16), sizes["img_scale"]) for x, sizes in loader), strict=True)
-        images, parts = torch.cat(parts), ()
-        objects = pad_sequence(list(map(_objects_of, photos, torch.cat(scales).tolist())), True, -1)
-        torch.manual_seed((seed + (self.start() is not None)) << 24 | step)  # Not the host's first batches again.
-        while True:
-            for chosen in torch.randperm(len(images)).split(self.batch_size):
-                if len(chosen) == min(self.batch_size, len(images)):
-                    yield _augmented(images[chosen.to(device, non_blocking=True)], objects[chosen])
+        seed = (seed + (self.start() is not None)) << 24 | step  # Not the host's first batches again.
+        for images, targets in training_batches(self.data, SIZE, self.batch_size, _labelled, seed, device, workers):
+            yield (images,), targets
 
     @torch.no_grad()
     def score(self, detector: Any, device: torch.device) -> Scores:
@@ -111,7 +83,7 @@ class Host(Study):
 class Trained(Host):
     """Goes on from the first seed of `Host`, whose folder is beside this one."""
 
-    name, batch_size, lr = "trained", 16, 1e-3
+    name, batch_size, lr = "trained", 32, 1e-3
     variants = with_short_runs({"no swap": Variant({}), **GATED}, "gated WMF", "gated weave2")
 
     def start(self) -> dict[str, Tensor]:

@@ -10,9 +10,9 @@ from weave_fusion.modules.fused_node import (
     _EITHER_NORM,
     _MOST_PIXELS_ON_A_GPU,
     _ON_THE_CPU,
-    _NeedsItsKernels,
     _gpu_options,
     _group_of,
+    _NeedsItsKernels,
     kept_for_backward,
     track,
 )
