@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from math import prod
 from multiprocessing import get_context
 from typing import Any
@@ -24,14 +25,15 @@ from weave_fusion.ops.scan import scan
 from weave_kernels.triton import chunks
 
 PTXSIM = ROOT.parent / "shared" / "ptxsim"
+FUSED = ("weave", "weave2")
 H100, T4 = 90, 75
 BATCH, SIZE = 32, 80  # WeaveFace's finest node in training.
 # Of PyTorch's operators, these launch nothing themselves.
 _FREE = ("empty", "view", "as_strided", "detach", "slice", "split", "narrow", "clone", "contiguous", "reshape")
 
 
-def node_step(channels: int, dtype: torch.dtype, batch: int = 1) -> Callable[[], object]:
-    node = FusionNode(channels)
+def node_step(channels: int, fusion: str, dtype: torch.dtype, batch: int = 1) -> Callable[[], object]:
+    node = FusionNode(channels, fusion)
     shapes = [(batch, size, size, channels) for size in (SIZE, SIZE // 2)]
     maps = [torch.empty(shape, dtype=dtype).permute(0, 3, 1, 2).requires_grad_() for shape in shapes]
 
@@ -53,15 +55,17 @@ def _bytes_given(arguments: Any) -> int:
 
 def training_step() -> list[dict[str, Any]]:
     rows = []
-    for dtype in (torch.float32, torch.bfloat16):
-        step = node_step(64, dtype, BATCH)
+    for fusion, dtype in product(FUSED, (torch.float32, torch.bfloat16)):
+        step = node_step(64, fusion, dtype, BATCH)
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
             launches = compile_launches(H100, step)
         others = [x for x in trace.events() if x.name.startswith("aten::") and not any(n in x.name for n in _FREE)]
         touched = sum(_bytes_given(launch.arguments) for launch in launches)
         touched += sum(dtype.itemsize * prod(shape) for event in others for shape in event.input_shapes)
         counts = {"Triton's launches": len(launches), "PyTorch's": len(others)}
-        rows.append({"dtype": str(dtype)[6:], **counts, "KB a pixel": touched / (BATCH * SIZE**2) / 1e3})
+        rows.append(
+            {"fusion": fusion, "dtype": str(dtype)[6:], **counts, "KB a pixel": touched / (BATCH * SIZE**2) / 1e3}
+        )
     return rows
 
 
@@ -88,10 +92,11 @@ def occupancy(kernel: Resources, capability: int) -> float:
 
 def registers(capability: int, dtype: torch.dtype) -> list[dict[str, Any]]:
     rows = []
-    for width in (64, 160, 256):
-        kernels = [resources(launch.kernel) for launch in compile_launches(capability, node_step(width, dtype))]
+    for fusion in FUSED:
+        steps = [node_step(width, fusion, dtype) for width in (64, 160, 256)]
+        kernels = [resources(launch.kernel) for step in steps for launch in compile_launches(capability, step)]
         least, most = min(occupancy(x, capability) for x in kernels), max(x.stack for x in kernels)
-        described = {"card": f"sm_{capability}", "dtype": str(dtype)[6:], "width": width}
+        described = {"card": f"sm_{capability}", "dtype": str(dtype)[6:], "fusion": fusion}
         rows.append(described | {"least occupancy": f"{least:.0%}", "most bytes spilled": most})
     return rows
 
@@ -105,7 +110,7 @@ def host_time() -> list[dict[str, Any]]:
     torch.set_flush_denormal(True)
     torch.set_num_threads(1)
     maps = [torch.randn(2, size, size, 16).permute(0, 3, 1, 2) for size in (4, 2, 1)]
-    necks, rows = {name: WeaveBiFPN([16] * 3, fusion=name) for name in ("sum", "weave", "weave2")}, []
+    necks, rows = {name: WeaveBiFPN([16] * 3, fusion=name) for name in ("sum", *FUSED)}, []
 
     def seconds(neck: WeaveBiFPN, training: bool) -> float:
         start = time.thread_time()
@@ -119,7 +124,7 @@ def host_time() -> list[dict[str, Any]]:
     for training in (False, True):
         turns = [[seconds(neck.train(training), training) for neck in necks.values()] for _ in range(100)]
         best = dict(zip(necks, map(min, zip(*turns, strict=True)), strict=True))
-        ratios = {f"{name} / sum": best[name] / best["sum"] for name in ("weave", "weave2")}
+        ratios = {f"{name} / sum": best[name] / best["sum"] for name in FUSED}
         rows.append({"step": "training" if training else "inference", "sum neck, ms": best["sum"] * 1e3, **ratios})
     return rows
 

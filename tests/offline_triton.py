@@ -23,8 +23,9 @@ def compile_launches(capability, work):
     return [launch.kernel for launch in offline.compile_launches(capability, work)]
 
 
-def report(capability, channels, dtype):
-    dtype, node = getattr(torch, dtype), FusionNode(channels, scans=4 if channels > 64 else 2)
+def report(capability, channels, dtype, fusion):
+    options = {"scans": 4} if channels > 64 and fusion == "weave" else {}
+    dtype, node = getattr(torch, dtype), FusionNode(channels, fusion, **options)
 
     def step(batch, height, width):
         sizes = ((height, width), (2 * height, 2 * width))
@@ -34,17 +35,18 @@ def report(capability, channels, dtype):
 
     def everything(batch, height, width):
         step(batch, height, width)
-        if channels == 64:
+        if channels == 64 and fusion == "weave":
             u, B = (torch.ones(batch, count, 2 * width, dtype=dtype, requires_grad=True) for count in (32, 16))
             selective_scan(u, u, torch.ones(32, 16), B, B)
 
     with use_backend("triton"):
-        kernels = set(compile_launches(capability, lambda: everything(2, 3, 5)))
+        kernels = set(compile_launches(capability, lambda: everything(2, 9, 15)))
         later = {
             k for size in [(1, 1, 1), (16, 16, 48)] for k in compile_launches(capability, partial(everything, *size))
         }
-        launches = compile_launches(capability, lambda: step(2, 3, 5))
-    modules = [module for name, module in sys.modules.items() if name.startswith("weave_kernels.triton.")]
+        launches = compile_launches(capability, lambda: step(2, 9, 15))
+    package = "weave_kernels.triton." + "weave2" * (fusion == "weave2")
+    modules = [module for name, module in sys.modules.items() if name.startswith(package)]
     defined = {
         x.__name__ for m in modules for x in vars(m).values() if isinstance(x, JITFunction) and x.do_not_specialize
     }

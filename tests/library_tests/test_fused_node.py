@@ -177,7 +177,7 @@ def test_products_round_their_operands(precision, monkeypatch):
 
 @needs("triton")
 def test_a_program_sums_a_weights_gradient_over_several_tiles(monkeypatch):
-    monkeypatch.setattr("weave_kernels.triton.node._PROGRAMS", 1)
+    monkeypatch.setattr("weave_kernels.triton.gradients._PROGRAMS", 1)
     compare("triton", perturbed(WMF(4, scans=1, d_state=1)), torch.randn(2, 1, 4, 3, 11))
 
 
@@ -186,9 +186,10 @@ def test_a_program_sums_a_weights_gradient_over_several_tiles(monkeypatch):
     ("channels", "batch", "autocast"),
     [(64, 16, None), (64, 16, torch.bfloat16), (64, 2, torch.float16), (320, 2, None), (320, 2, torch.bfloat16)],
 )
-def test_a_batch_that_fills_a_gpu(channels, batch, autocast):
+@pytest.mark.parametrize(("fusion", "options"), [("weave", {"init": "mamba"}), ("weave2", {})])
+def test_a_batch_that_fills_a_gpu(channels, batch, autocast, fusion, options):
     for _ in range(2):  # A plan's second run takes another path.
-        node, maps = perturbed(FusionNode(channels, init="mamba")), pyramid([channels] * 2, 31, 40, batch)
+        node, maps = perturbed(FusionNode(channels, fusion, **options)), pyramid([channels] * 2, 31, 40, batch)
         compare("triton", node, maps, 8 * torch.finfo(autocast).eps if autocast else 1e-4, autocast=autocast)
 
 
@@ -296,8 +297,10 @@ def test_weights_that_do_not_fit_never_reach_the_kernels():
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_follows_its_inputs_and_weights():
-    neck, maps = WeaveBiFPN([8, 8], device="cuda").eval().requires_grad_(False), pyramid([8, 8], 9, 7, device="cuda")
+@pytest.mark.parametrize("fusion", ["weave", "weave2"])
+def test_a_cuda_graph_follows_its_inputs_and_weights(fusion):
+    neck = WeaveBiFPN([8, 8], fusion=fusion, device="cuda").eval().requires_grad_(False)
+    maps = pyramid([8, 8], 9, 7, device="cuda")
     neck(maps)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = neck(maps)

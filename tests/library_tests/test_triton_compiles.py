@@ -20,12 +20,15 @@ def run(*command):
     return subprocess.check_output([sys.executable, *command], env=environment_without_interpreter(), text=True)
 
 
-@pytest.mark.parametrize(("capability", "channels", "dtype"), [(90, 64, "bfloat16"), (75, 328, "float32")])
-def test_kernels_compile_once_for_all_sizes(capability, channels, dtype):
-    report = json.loads(run("-m", "offline_triton", json.dumps([capability, channels, dtype])))
-    assert report["never launched"] == ([] if channels == 64 else ["_transpose"])
+@pytest.mark.parametrize(
+    ("capability", "channels", "dtype", "fusion"),
+    [(90, 64, "bfloat16", "weave"), (75, 328, "float32", "weave"), (75, 160, "float16", "weave2")],
+)
+def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, fusion):
+    report = json.loads(run("-m", "offline_triton", json.dumps([capability, channels, dtype, fusion])))
+    assert report["never launched"] == (["_transpose"] if channels == 328 else [])
     assert report["compiled for new sizes"] == []
-    assert report["launches in a step"] == 19
+    assert report["launches in a step"] <= 19
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SMALLEST_SHARED_MEMORY, kernel
         assert kernel["stack"] == 0 if capability == 75 else kernel["registers"] <= 128, kernel

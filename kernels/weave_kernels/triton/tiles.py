@@ -81,7 +81,7 @@ def write_sum(
 
 
 @triton.jit
-def _operand(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+def operand(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     if precision == "fp16":
         return x.to(tl.float16)
     elif precision == "bf16":
@@ -95,7 +95,7 @@ def _operand(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision=precision)
     else:
@@ -115,8 +115,8 @@ def times_block(
 ) -> tl.tensor:
     """Adds what the inputs `column` give to the outputs `output`."""
     place, inside = _block_of(matrix, output, column)
-    block = _operand(tl.load(matrix[0] + place, inside, 0.0).to(tl.float32), shape.precision)
-    return _product(_operand(x, shape.precision), tl.trans(block), total, shape.precision)
+    block = operand(tl.load(matrix[0] + place, inside, 0.0).to(tl.float32), shape.precision)
+    return product(operand(x, shape.precision), tl.trans(block), total, shape.precision)
 
 
 @triton.jit
@@ -140,11 +140,11 @@ def times_block_back(
     """
     place, inside = _block_of(matrix, output, column)
     so_far = tl.load(terms[0] + place, inside & terms[1] & terms[2], 0.0)
-    d = _operand(d, shape.precision)
-    block = _operand(tl.load(matrix[0] + place, inside, 0.0).to(tl.float32), shape.precision)
-    dx = _product(d, block, dx, shape.precision)
+    d = operand(d, shape.precision)
+    block = operand(tl.load(matrix[0] + place, inside, 0.0).to(tl.float32), shape.precision)
+    dx = product(d, block, dx, shape.precision)
     # The tensor cores' own sums truncate, which would add up over many tiles.
-    term = _product(tl.trans(d), _operand(x, shape.precision), tl.zeros_like(so_far), shape.precision)
+    term = product(tl.trans(d), operand(x, shape.precision), tl.zeros_like(so_far), shape.precision)
     tl.store(terms[0] + place, so_far + term, inside & terms[2])
     return dx
 

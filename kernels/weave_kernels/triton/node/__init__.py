@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from weave_kernels.interface import NodeInputs, NodeWeights, ceil_div, with_range
-from weave_kernels.tables import counts_of
+from weave_kernels.triton.gradients import Gradients
 from weave_kernels.triton.launch import Buffer, Plan, planned
 from weave_kernels.triton.node import entry, finish, projection, resize
 from weave_kernels.triton.node.call import ROWS, Call, Facts, facts_of
-from weave_kernels.triton.sums import Sum, add_all, describe_sums, new_sum
+from weave_kernels.triton.sums import add_all, describe_sums
 from weave_kernels.triton.tiles import BLOCK
 
-_PROGRAMS = 1024  # Of a kernel that sums a matrix's gradient. Each has a term of its own.
-_MOST_TERMS = 2**25  # Floats, of one such gradient.
 _OF_THE_SCAN = ("A_log", "skip", "dt_bias")
 
 
@@ -65,40 +63,11 @@ def _forward(plan: Plan, buffers: Sequence[Buffer], facts: Facts, momenta: Seque
     )  # fmt: skip
 
 
-class _Gradients:
-    """Of the weights. `terms` is what the kernels fill, and each stage ends by adding up those that it has filled."""
-
-    def __init__(self, plan: Plan, sizes: Any, joined: Buffer) -> None:
-        self._plan, self._counts = plan, dict(zip(NodeWeights._fields, counts_of(NodeWeights, sizes), strict=True))
-        self.totals, first = dict[str, Buffer](), 0
-        for name, count in self._counts.items():
-            self.totals[name], first = joined.part(first, count), first + count
-        self._sums: dict[str, Sum] = {}
-
-    def of_vectors(self, tiles: int, *names: str) -> None:
-        self._sums |= {name: new_sum(self._plan, tiles, self._counts[name], self.totals[name]) for name in names}
-
-    def of_matrices(self, tiles: int, splits: int, *names: str) -> int:
-        """Gives the number of programs that share the tiles, if `splits` of them share each tile's columns."""
-        programs = max(1, min(tiles, _PROGRAMS // splits, _MOST_TERMS // max(self._counts[name] for name in names)))
-        programs = ceil_div(tiles, ceil_div(tiles, programs))
-        self.of_vectors(programs, *names)
-        return programs
-
-    @property
-    def terms(self) -> NodeWeights:
-        return NodeWeights._make(self._sums[x].terms if x in self._sums else None for x in self._counts)
-
-    def filled(self) -> list[Sum]:
-        sums, self._sums = [each for each in self._sums.values() if each.columns], {}
-        return sums
-
-
 @planned
 def _backward(plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
     call, sizes = Call(plan, buffers, facts), facts.sizes
     w, (dout, down, dneighbour, dweights), tokens = call.weights, call.others, 2 * call.pixels
-    d, blocks = _Gradients(plan, sizes, dweights), ceil_div(sizes.scanned, BLOCK.value)
+    d, blocks = Gradients(plan, NodeWeights, sizes, dweights), ceil_div(sizes.scanned, BLOCK.value)
     activated, spreads, entered, projected = call.get("activated", "spreads", "entered", "projected")
 
     def plane(columns: int, dtype: torch.dtype = facts.storage) -> Buffer:

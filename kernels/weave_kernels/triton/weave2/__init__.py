@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from weave_kernels.interface import WEAVE2_GPU_CHUNK, Weave2Inputs, Weave2Weights, ceil_div, with_range
-from weave_kernels.tables import counts_of
+from weave_kernels.triton.gradients import Gradients
 from weave_kernels.triton.launch import Buffer, Plan, planned
-from weave_kernels.triton.node import _Gradients
 from weave_kernels.triton.node.resize import resize_back
 from weave_kernels.triton.sums import add_all, describe_sums
 from weave_kernels.triton.tiles import BLOCK
@@ -66,24 +65,11 @@ def _forward(plan: Plan, buffers: Sequence[Buffer], facts: Facts, momentum: floa
         )  # fmt: skip
 
 
-class _Weave2Gradients(_Gradients):
-    def __init__(self, plan: Plan, sizes, joined: Buffer) -> None:
-        self._plan, self._counts = plan, dict(zip(Weave2Weights._fields, counts_of(Weave2Weights, sizes), strict=True))
-        self.totals, first = dict[str, Buffer](), 0
-        for name, count in self._counts.items():
-            self.totals[name], first = joined.part(first, count), first + count
-        self._sums = {}
-
-    @property
-    def terms(self) -> Weave2Weights:
-        return Weave2Weights._make(self._sums[x].terms if x in self._sums else None for x in self._counts)
-
-
 @planned
 def _backward(plan: Plan, buffers: Sequence[Buffer], facts: Facts) -> None:
     call, sizes = Call(plan, buffers, facts), facts.sizes
     w, (dout, down, dneighbour, dweights), blocks = call.weights, call.others, call.blocks
-    d, counts = _Weave2Gradients(plan, sizes, dweights), (call.per_image, *call.size)
+    d, counts = Gradients(plan, Weave2Weights, sizes, dweights), (call.per_image, *call.size)
     tokens, projected, steps, states, summed, mixed = call.get(
         "tokens", "projected", "steps", "states", "summed", "mixed"
     )

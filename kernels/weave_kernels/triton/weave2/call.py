@@ -22,8 +22,7 @@ from weave_kernels.triton.weave2.description import Shape
 from weave_kernels.triton.weave2.scan import CARRIED, carry
 
 ROWS, TAP_ROWS = 32, 16  # Pixels in a tile. The taps' gradients are nine sums for each.
-WARPS: dict[str, int] = {}
-_MOST_REGISTERS = 128  # A quarter of a multiprocessor's threads can then be resident.
+WARPS = 4
 
 
 class Facts(NamedTuple):
@@ -96,8 +95,7 @@ class Call:
         return [self.planes[name] for name in names]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
-        warps = WARPS.get(kernel.__name__, 4)
-        self.plan.launch(kernel, grid, *arguments, num_warps=warps, num_stages=1, maxnreg=_MOST_REGISTERS)
+        self.plan.launch(kernel, grid, *arguments, num_warps=WARPS)
 
     def carry(self, states: Buffer) -> None:
         if self.per_image > 2:

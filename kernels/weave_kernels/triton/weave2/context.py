@@ -62,7 +62,7 @@ def context_back(
     gain_terms: tl.tensor, shift_terms: tl.tensor, proj_terms: tl.tensor, programs: tl.int32, chunks: tl.int32,
     per_image: tl.int32, height: tl.int32, width: tl.int32, shape: Shape, for_scan: Shape, cells: Shape,
 ) -> None:  # fmt: skip
-    """Fills the gate's columns of `dprojected`. `dy` first holds the gradient of `gated`, then of LayerNorm's output."""
+    """Fills the gate's columns of `dprojected`. `dy` holds the gradient of `gated`, then of LayerNorm's output."""
     C: tl.constexpr = shape.channels
     S: tl.constexpr = shape.scanned
     for chunk in tl.range(tl.program_id(0), chunks, programs, disable_licm=True):

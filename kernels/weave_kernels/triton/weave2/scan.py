@@ -1,15 +1,15 @@
 """The two-way scan as matrix products: inside a chunk tokens attend to each other, and between chunks a state passes.
 
 `projected` has the tokens before their SiLU. `steps` is `[chunks, heads, 4, CHUNK]`: dt, its slope, and the halvings of
-a state from the chunk's start to just before each token and through it. `states` is `[chunks, heads, 2, states, width]`:
-what leaves each chunk towards the later ones, and towards the earlier. The states' gradients pass in the same way.
+a state from the chunk's start to just before each token and through it. `states` is `[chunks, heads, 2, states,
+width]`: what leaves each chunk towards the later ones, and towards the earlier. Their gradients pass in the same way.
 """
 
 import triton
 import triton.language as tl
 
 from weave_kernels.triton.functions import LOG2_E, sigmoid, silu, silu_slope, softplus
-from weave_kernels.triton.tiles import _operand, _product, block_from, exists, read, write
+from weave_kernels.triton.tiles import block_from, exists, operand, product, read, write
 from weave_kernels.triton.weave2.description import CHUNK, NARROW, Shape, kernel, rows_of
 
 CARRIED = tl.constexpr(32)  # Chunks at a time, and floats of a state for each program.
@@ -18,7 +18,7 @@ _FORGOTTEN = tl.constexpr(40.0)  # More halvings leave no less of a state, but w
 
 @triton.jit
 def _plus(total: tl.tensor, a: tl.tensor, b: tl.tensor, shape: Shape) -> tl.tensor:
-    return _product(_operand(a, shape.precision), _operand(b, shape.precision), total, shape.precision)
+    return product(operand(a, shape.precision), operand(b, shape.precision), total, shape.precision)
 
 
 @triton.jit
