@@ -18,6 +18,8 @@ from weaveface.training.dataset import read_examples
 from weaveface.training.recipes import METHODS
 from weaveface.training.validation import Validation
 
+EVERY = 8  # One validation image in so many is scored.
+
 
 class Forgetful(WMF2):
     """The same layers, but each token's state holds only what that token wrote."""
@@ -72,6 +74,7 @@ class Faces(Study):
 
     def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
         examples, _ = read_examples(self.data / "train" / "label.txt")
+        examples = examples[::2]  # Each seed holds them decoded on the device.
         places = (share_of_step(each, self.batch_size, 0, 1) for each in count(step))
         anchors = None
         for images, *faces in batches(examples, _recipe(seed), places, device, decode_all(examples, device), workers):
@@ -80,6 +83,6 @@ class Faces(Study):
 
     def score(self, detector: Any, device: torch.device) -> Scores:
         """On the CPU: cuDNN takes seconds to plan for each new size of image."""
-        validation = Validation(self.data / "val" / "images", self.data / "ground_truth")
+        validation = Validation(self.data / "val" / "images", self.data / "ground_truth", EVERY)
         levels = validation(Detector(detector, BENCHMARK_THRESHOLD, device="cpu", close_ups=False))
         return {name: float(ap) for name, ap in {"AP": fmean(levels.values()), **levels}.items()}

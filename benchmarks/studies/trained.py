@@ -83,7 +83,7 @@ class Host(Study):
 class Trained(Host):
     """Goes on from the first seed of `Host`, whose folder is beside this one."""
 
-    name, batch_size, lr = "trained", 32, 1e-3
+    name, batch_size, lr = "trained", 16, 1e-3
     variants = with_short_runs({"no swap": Variant({}), **GATED}, "gated WMF", "gated weave2")
 
     def start(self) -> dict[str, Tensor]:
