@@ -1,8 +1,9 @@
-"""Each CPU kernel of WeaveFace against the time that its multiplications alone would take."""
+"""Each CPU kernel against the time that its multiplications alone would take, and how evenly threads share it."""
 
 import time
 from collections import Counter, defaultdict
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -11,16 +12,16 @@ import torch
 
 from benchmarks.harness import Work, report, time_side_by_side
 from benchmarks.models import TRAINING_SIZE, VGA, training_batch, training_step
-from benchmarks.neck import pyramid
+from benchmarks.neck import our_neck, pyramid
 from benchmarks.weaveface_network import images
 from weave_fusion import DCNv3
-from weave_kernels.cpu.launch import Kernel, Share, kernel
+from weave_kernels.cpu.launch import Kernel, Share, count_workers, kernel
 from weave_kernels.cpu.memory import empty
 from weave_kernels.cpu.simd import QUAD, Pointer, load, load_quad
 from weave_kernels.interface import GATE_SIZE, GROUP_WIDTH, POINTS
 from weaveface import WeaveFace
 
-ROUNDS = 200_000
+ROUNDS, MANY_THREADS = 200_000, 16
 # Multiplications in one value of each function.
 EXP2, SILU, SOFTPLUS, GELU, NORM = 6, 7, 16, 13, 4
 SILU_SLOPE, GELU_SLOPE, NORM_BACK, BATCH_NORM_BACK = 9, 23, 7, 3
@@ -97,14 +98,14 @@ def multiplications(network: WeaveFace, batch: int, size: tuple[int, int]) -> di
 
 def seconds_per_kernel(work: Work, calls: int) -> dict[str, float]:
     seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * calls)
-    launch = Kernel.__call__
+    launch = Kernel.run
 
     def timed(launched: Kernel, *arguments: Any) -> None:
         start = time.perf_counter()
         launch(launched, *arguments)
         seconds[launched.name][call] += time.perf_counter() - start
 
-    with patch.object(Kernel, "__call__", timed):
+    with patch.object(Kernel, "run", timed):
         for call in range(calls):
             start = time.perf_counter()
             work()
@@ -124,6 +125,42 @@ def rows(seconds: dict[str, float], counts: dict[str, int], rate: float) -> list
     ]
 
 
+def _slowest_worker(launched: Kernel, launch: bytes, workers: int) -> float:
+    """Each one runs alone, so the machine need not have their cores."""
+    seconds = []
+    for worker in range(workers):
+        start = time.thread_time()
+        launched.compiled.ctypes(worker, worker + 1, launch)
+        seconds.append(time.thread_time() - start)
+    return max(seconds)
+
+
+def longest_paths(work: Work, threads: int, calls: int = 15) -> dict[str, float]:
+    """For each kernel, the seconds of its launches' slowest workers."""
+    seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * calls)
+
+    def timed(launched: Kernel, launch: bytes, _faults: Any) -> None:
+        seconds[launched.name][call] += _slowest_worker(launched, launch, count_workers(launch))
+
+    with patch.object(Kernel, "run", timed), patch("torch.get_num_threads", return_value=threads):
+        for call in range(calls):  # noqa: B007
+            work()
+    return {name: min(taken) for name, taken in seconds.items()}
+
+
+def balance() -> list[dict[str, Any]]:
+    table = []
+    for fusion, size in product(("weave", "weave2"), (VGA, (1024, 1024))):
+        work = torch.no_grad()(partial(our_neck("cpu", fusion).eval(), pyramid(1, size, "cpu")))
+        alone, shared = longest_paths(work, 1), longest_paths(work, MANY_THREADS)
+        gains = {
+            "the scan": alone["forward"] / shared["forward"],
+            "all kernels": sum(alone.values()) / sum(shared.values()),
+        }
+        table.append({"fusion": fusion, "image": f"{size[1]}x{size[0]}", **gains})
+    return table
+
+
 def main() -> None:
     network, rate, batch = WeaveFace(), multiplications_per_second(), training_batch("cpu")
     seconds = seconds_per_kernel(torch.no_grad()(partial(network.eval(), images(1, VGA, "cpu"))), 200)
@@ -133,6 +170,7 @@ def main() -> None:
     for repeated_by_the_backward_pass in ("project", "prepare"):
         counts[repeated_by_the_backward_pass] *= 2
     report("speed.md", "floor-training", "cpu", rows(seconds, counts, rate))
+    report("speed.md", "balance", "cpu", balance())
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ class Results:
                 row["at equal time"] = _mean_and_spread(self.gains(name, baseline, True), "+") if ms else None
             rows.append(row | {f"{kind} ms": taken for kind, taken in ms.items()})
         # The columns of the fullest row come first, so that they keep their order.
-        return [dict.fromkeys(max(rows, key=len)) | row for row in rows]
+        fullest: Row = max(rows, key=len)
+        return [dict.fromkeys(fullest) | row for row in rows]
 
 
 def plot(studies: Mapping[str, Results], path: Path) -> None:

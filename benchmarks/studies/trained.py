@@ -50,7 +50,7 @@ class Host(Study):
     name, batch_size, timed_size, lr = "host", 64, (640, 640), 3e-3
     variants = {"host": Variant({})}  # noqa: RUF012
 
-    def detector(self, variant: str, weights: Any = None) -> nn.Module:
+    def detector(self, variant: str, weights: Any = None) -> Any:
         detector, neck = DetectionModel("yolo11n.yaml", nc=len(CLASSES), verbose=False), self.variants[variant].neck
         if weights:
             detector.load_state_dict(weights)

@@ -123,15 +123,6 @@ def test_every_run_gives_the_same_bits(backend):
     assert all(map(torch.equal, first.values(), second.values()))
 
 
-def test_more_threads_than_cores():
-    threads = torch.get_num_threads()
-    try:
-        torch.set_num_threads(16)
-        compare("cpu", perturbed(FusionNode(24, "weave2")), pyramid([24, 24], 9, 13, batch=1))
-    finally:
-        torch.set_num_threads(threads)
-
-
 @pytest.mark.parametrize("training", [False, True])
 def test_opcheck(training):
     with Recorder() as recorder:

@@ -8,11 +8,12 @@ import torch
 from numba.core import types
 from torch import Tensor
 
-from weave_kernels.cpu.guards import Guarded
 from weave_kernels.cpu.memory import FLOAT, Address
 from weave_kernels.cpu.simd import Pointer, pointer_type
 
 _TYPES = {int: types.int64, bool: types.int64, float: types.float64, Pointer: pointer_type, Tensor: pointer_type}
+
+Locate = Callable[[Tensor, tuple[int, int] | None], int]  # In place of a tensor's address, given the span that is used.
 
 
 def numba_type(annotation: Any) -> Any:
@@ -48,16 +49,16 @@ class Packed:
 packed: Callable[[Any], Any] = Packed  # It stands wherever its value does.
 
 
-def to_words(layout: list[Any], values: Sequence[Any], guarded: Guarded | None = None) -> list[float]:
+def to_words(layout: list[Any], values: Sequence[Any], locate: Locate | None = None) -> list[float]:
     words: list[float] = []
     for field, value in zip(layout, values, strict=True):
         if field is None:
             words.append(value)
         elif field is not Tensor:
             if type(value) is not Packed:
-                words += to_words(field, value, guarded)
+                words += to_words(field, value, locate)
             elif value.layout is field:
-                words += to_words(field, value.value, guarded) if guarded else value.words
+                words += to_words(field, value.value, locate) if locate else value.words
             else:
                 raise TypeError(f"a {type(value.value).__name__} is not what the kernel takes there")
         elif value is None:
@@ -67,5 +68,5 @@ def to_words(layout: list[Any], values: Sequence[Any], guarded: Guarded | None =
             if getattr(x, "dtype", None) is not torch.float32 or not x.is_cpu:
                 found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
                 raise TypeError(f"a kernel's pointer must be to a float32 tensor on the CPU, not to {found}")
-            words.append((guarded.locate(x, span) if guarded else x.data_ptr()) + FLOAT * offset)
+            words.append((locate(x, span) if locate else x.data_ptr()) + FLOAT * offset)
     return words

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from weave_kernels.cpu.launch import ceil_div
 from weave_kernels.cpu.matrices import Matrix, add_to, below, blank, copy_rows, get, put
-from weave_kernels.cpu.simd import LANES, Pointer, inline, splat, subroutine
+from weave_kernels.cpu.simd import LANES, Pointer, Vector, inline, splat, subroutine
 from weave_kernels.cpu.tiles import clear
 
 SEGMENT = 48
@@ -64,19 +64,27 @@ def mirrored(taps: Matrix) -> Matrix:
     return Matrix(below(taps, 8).data, -taps.pitch)
 
 
+@inline
+def _three(x: Matrix, row: int, step: int, column: int) -> tuple[Vector, Vector, Vector]:
+    return get(x, row, column), get(x, row + step, column), get(x, row + 2 * step, column)
+
+
+@inline
+def _weigh(total: Vector, taps: tuple[Vector, ...], pixels: tuple[Vector, ...]) -> Vector:
+    return total + taps[0] * pixels[0] + taps[1] * pixels[1] + taps[2] * pixels[2]
+
+
 @subroutine
 def convolve(out: Matrix, window: Matrix, taps: Matrix, bias: Matrix, tokens: int) -> None:
     for column in range(0, window.pitch, LANES):
+        left, centre, right = _three(taps, 0, 3, column), _three(taps, 1, 3, column), _three(taps, 2, 3, column)
+        start, pixels = get(bias, 0, column), _three(window, 1, _SPAN, column)
+        here = _weigh(_weigh(start, left, _three(window, 0, _SPAN, column)), centre, pixels)
+        ahead = _weigh(start, left, pixels)
         for token in range(tokens):
-            put(out, token, column, get(bias, 0, column))
-        for line in range(3):
-            run, weights = below(window, line * _SPAN), below(taps, 3 * line)
-            left, centre, right = get(weights, 0, column), get(weights, 1, column), get(weights, 2, column)
-            before, here = get(run, 0, column), get(run, 1, column)
-            for token in range(tokens):
-                after = get(run, token + 2, column)
-                put(out, token, column, get(out, token, column) + left * before + centre * here + right * after)
-                before, here = here, after
+            pixels = _three(window, token + 2, _SPAN, column)
+            put(out, token, column, _weigh(here, right, pixels))
+            here, ahead = _weigh(ahead, centre, pixels), _weigh(start, left, pixels)
 
 
 @subroutine

@@ -6,8 +6,9 @@ cores with PyTorch's. `torch_parallel_for`, of PyTorch's stable C interface, has
 
 import ctypes
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType
@@ -22,7 +23,7 @@ from numba.extending import intrinsic
 import weave_kernels
 from weave_kernels import interface
 from weave_kernels.cpu import guards
-from weave_kernels.cpu.arguments import layout_of, numba_type, struct_format, to_words
+from weave_kernels.cpu.arguments import Locate, layout_of, numba_type, struct_format, to_words
 from weave_kernels.cpu.runtime import FLUSH_DENORMALS, is_intact, new_arena, release, swap_float_mode
 from weave_kernels.cpu.simd import Pointer, inline, pointer_type, subroutine
 
@@ -54,6 +55,10 @@ def _launch_type(body: Callable[..., None]) -> Any:
     return types.Tuple([types.int64, types.int64, pointer_type, types.Tuple([*map(numba_type, _parameters(body))])])
 
 
+def count_workers(launch: bytes) -> int:
+    return struct.unpack_from("8xq", launch)[0]
+
+
 @intrinsic
 def _read_launch(_: Any, address: Any, body: Any) -> Any:
     launch = _launch_type(body.typing_key)
@@ -64,7 +69,7 @@ def _read_launch(_: Any, address: Any, body: Any) -> Any:
     return launch(address, body), emit
 
 
-_Faults = ctypes.c_float * 2
+Faults = ctypes.c_float * 2
 _OUT_OF_MEMORY, _STRAY_WRITE = range(2)
 _body: Any = None  # Each kernel has a copy of `_run_workers` with its own.
 
@@ -82,6 +87,23 @@ def _run_workers(first: int, stop: int, address: int) -> None:
     if not is_intact(arena):
         faults[_STRAY_WRITE] = 1.0
     swap_float_mode(mode)
+
+
+class _Recorded(threading.local):
+    launches: list[Any] | None = None
+
+
+_recorded = _Recorded()
+
+
+@contextmanager
+def recording() -> Iterator[list[Any]]:
+    """Lists each kernel that this thread would launch, with its items and its arguments."""
+    _recorded.launches = []
+    try:
+        yield _recorded.launches
+    finally:
+        _recorded.launches = None
 
 
 class Kernel:
@@ -112,17 +134,24 @@ class Kernel:
 
     def __call__(self, items: int, *arguments: Any) -> None:
         """Shares `range(items)` among PyTorch's threads."""
-        workers, faults = min(items, torch.get_num_threads()), _Faults()
-        guarded = guards.Guarded() if guards.ENABLED else None
-        launch = self._pack(items, workers, ctypes.addressof(faults), *to_words(self._layout, arguments, guarded))
-        if _parallel_for(0, workers, 1, self.compiled.address, launch):
+        if _recorded.launches is not None:
+            return _recorded.launches.append((self, items, arguments))
+        faults, guarded = Faults(), guards.Guarded() if guards.ENABLED else None
+        self.run(self.pack(items, ctypes.addressof(faults), arguments, guarded.locate if guarded else None), faults)
+        if guarded:
+            guarded.finish(self.name)
+
+    def pack(self, items: int, faults: int, arguments: Sequence[Any], locate: Locate | None) -> bytes:
+        workers = min(items, torch.get_num_threads())
+        return self._pack(items, workers, faults, *to_words(self._layout, arguments, locate))
+
+    def run(self, launch: bytes, faults: Any) -> None:
+        if _parallel_for(0, count_workers(launch), 1, self.compiled.address, launch):
             raise RuntimeError(f"PyTorch could not run the kernel {self.name} on its threads")
         if faults[_OUT_OF_MEMORY]:
             raise MemoryError(f"the kernel {self.name} could not allocate its scratch memory")
         if faults[_STRAY_WRITE]:
             raise guards.StrayWriteError(f"the kernel {self.name} wrote outside its scratch memory")
-        if guarded:
-            guarded.finish(self.name)
 
 
 def kernel(body: Callable[..., None]) -> Kernel:

@@ -9,7 +9,7 @@ from torch import Tensor
 from weave_kernels.cpu.launch import Share, kernel
 from weave_kernels.cpu.matrices import Matrix, copy_rows
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, Vector, if_at_least, inline, splat, subroutine
+from weave_kernels.cpu.simd import LANES, Pointer, Vector, if_at_least, inline, load, splat, subroutine
 from weave_kernels.cpu.tiles import add_some, load_some, store_some
 from weave_kernels.interface import WEIGHT_SUM_EPSILON
 
@@ -93,6 +93,14 @@ def _tap(levels: Levels, image: Pointer, y: int, x: int, channel: int) -> tuple[
 @inline
 def _maximum(levels: Levels, image: Pointer, top: int, left: int, channel: int) -> Vector:
     highest, nans = splat(-math.inf), splat(0.0)
+    pitch = levels.neighbour_width * levels.channels
+    is_inside = (top >= 0) & (top + 3 <= levels.neighbour_height) & (left >= 0) & (left + 3 <= levels.neighbour_width)
+    if is_inside & (channel + LANES <= levels.channels):
+        corner = image + (top * pitch + left * levels.channels + channel)
+        for line in range(0, 3 * pitch, pitch):
+            a, b, c = load(corner, line), load(corner, line + levels.channels), load(corner, line + 2 * levels.channels)
+            highest, nans = max(highest, max(max(a, b), c)), nans + min(abs(a) + abs(b) + abs(c), 0.0)
+        return highest + nans
     for tap in range(9):
         value, _ = _tap(levels, image, top + tap // 3, left + tap % 3, channel)
         highest, nans = max(highest, value), nans + min(abs(value), 0.0)  # `max` would drop a NaN in `value`.

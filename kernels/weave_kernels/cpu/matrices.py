@@ -91,6 +91,8 @@ def blank(arena: Pointer, rows: int, columns: int) -> Matrix:
 @subroutine
 def copy_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
     """Needs no padding on either side."""
+    if target.pitch == columns == source.pitch:
+        rows, columns = 1, rows * columns
     for row in range(rows):
         copy(target.data + row * target.pitch, source.data + row * source.pitch, columns)
 

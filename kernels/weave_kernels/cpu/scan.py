@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from weave_kernels.constants import LOG2_E
-from weave_kernels.cpu.functions import sigmoid, softplus
+from weave_kernels.cpu.functions import exp2, sigmoid, softplus
 from weave_kernels.cpu.launch import Share, ceil_div, kernel, round_up
-from weave_kernels.cpu.matrices import Matrix, fetch
+from weave_kernels.cpu.matrices import Matrix, add_column_sums, blank, fetch, get, put
 from weave_kernels.cpu.memory import empty, prefer_huge_pages
 from weave_kernels.cpu.recurrence import SWEEP_SCRATCH, TILE, Tile, sweep, sweep_back
 from weave_kernels.cpu.runtime import release, zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
+from weave_kernels.cpu.stretches import Stretches, catch_up, launches, stretch_of
 from weave_kernels.cpu.tiles import Run, Strided, copy, plan_run, read_tile, select, transpose, write_tile
 from weave_kernels.interface import ScanInputs, checkpoint_floats
 
@@ -32,6 +33,8 @@ class Scan(NamedTuple):
     A: Pointer
     skip: Pointer
     bias: Pointer
+    real: int  # The channels of those three. Any beyond them are padding.
+    logarithmic: bool  # `A` holds log(-A).
     softplus: bool
     directions: int
     height: int
@@ -97,12 +100,13 @@ def _begin(scan: Scan, item: int, arena: Pointer) -> Work:
 
 @subroutine
 def _read_weights(scan: Scan, work: Work) -> None:
-    first = work.group * scan.channels + work.channel
-    _read_states(work.rates, scan.A + first * scan.states, work.channels, scan.states)
+    first, count = work.group * scan.real + work.channel, min(work.channels, scan.real - work.channel)
+    _read_states(work.rates, scan.A + first * scan.states, count, scan.states)
     for index in range(0, work.tile.channels * work.tile.states, LANES):
-        work.rates[index] = load(work.rates, index) * LOG2_E
-    copy(work.skip, scan.skip + first, work.channels)
-    copy(work.bias, scan.bias + first, work.channels)
+        rate = load(work.rates, index) * LOG2_E
+        work.rates[index] = exp2(rate) * -LOG2_E if scan.logarithmic else rate
+    copy(work.skip, scan.skip + first, count)
+    copy(work.bias, scan.bias + first, count)
 
 
 @inline
@@ -139,22 +143,43 @@ def _fetch_checkpoint(scan: Scan, work: Work, start: int) -> None:
     fetch(Matrix(_checkpoint(scan, work, start), work.tile.states), 0, work.tile.channels)
 
 
+@subroutine
+def _summarise(summary: Matrix, work: Work, steps: Matrix) -> None:
+    for channel in range(0, work.tile.channels, LANES):
+        for index in range(channel * work.tile.states, (channel + LANES) * work.tile.states, LANES):
+            put(summary, 0, index, load(work.state, index))
+            put(summary, 1, index, exp2(load(work.rates, index) * get(steps, 0, channel)))
+
+
 @kernel
-def forward(share: Share, scan: Scan, y: Strided, last: Pointer, has_output: bool) -> None:
+def forward(share: Share, scan: Scan, y: Strided, last: Pointer, has_output: bool, stretches: Stretches) -> None:
     for item in range(share.first, share.stop):
-        work = _begin(scan, item, share.arena)
+        own = stretch_of(stretches, item, scan.height * scan.width)
+        work, steps = _begin(scan, own.sequence, share.arena), blank(share.arena, 1, scan.part)
+        tile, writes, keeps = work.tile, has_output and own.is_exact, scan.has_checkpoints and own.is_exact
         _read_weights(scan, work)
-        for start in range(0, scan.height * scan.width, TILE):
-            if scan.has_checkpoints:
-                copy(_checkpoint(scan, work, start), work.state, work.tile.channels * work.tile.states)
-            run = _stage(scan, work, start, TILE, has_output)
-            sweep(work.tile, run.count, work.rates, work.state, work.y, has_output)
-            if scan.has_checkpoints:
+        catch_up(work.state, tile.channels * tile.states, stretches, item)
+        for start in range(own.start, own.stop, TILE):
+            if keeps:
+                copy(_checkpoint(scan, work, start), work.state, tile.channels * tile.states)
+            run = _stage(scan, work, start, TILE, writes)
+            sweep(tile, run.count, work.rates, work.state, work.y, writes)
+            if keeps:
                 _fetch_checkpoint(scan, work, start + TILE)
-            if has_output:
-                write_tile(work.y, work.tile.channels, _part_of(y, work), run, work.channels)
-        _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
+            if writes:
+                write_tile(work.y, tile.channels, _part_of(y, work), run, work.channels)
+            if own.summary.pitch:
+                add_column_sums(steps, Matrix(tile.dt, tile.channels), run.count, tile.channels)
+        if own.summary.pitch:
+            _summarise(own.summary, work, steps)
+        if own.stop == scan.height * scan.width:
+            _write_states(last + work.row * scan.states, work.state, work.channels, scan.states)
         release(share.arena)
+
+
+def run_forward(items: int, scan: Scan, y: Strided, last: Tensor, has_output: bool) -> None:
+    for count, stretches in launches(items, scan.height * scan.width, scan.part * round_up(scan.states, 4)):
+        forward(count, scan, y, last, has_output, stretches)
 
 
 class Gradients(NamedTuple):
@@ -232,18 +257,19 @@ def _describe(inputs: ScanInputs, has_checkpoints: bool) -> tuple[Scan, int]:
     A, skip, bias = (x.float().contiguous() for x in (inputs.A, inputs.skip, inputs.bias))
     checkpoints = empty(batch, checkpoint_floats(height * width, *A.shape)) if has_checkpoints else None
     sizes = (height, width, groups, channels, A.shape[2], part, checkpoints, has_checkpoints)
-    return Scan(u, delta, B, C, A, skip, bias, inputs.softplus, inputs.directions, *sizes), batch * groups * parts
+    scan = Scan(u, delta, B, C, A, skip, bias, channels, False, inputs.softplus, inputs.directions, *sizes)
+    return scan, batch * groups * parts
 
 
 def scan_forward(inputs: ScanInputs, y: Tensor, last: Tensor) -> None:
     scan, items = _describe(inputs, False)
     prefer_huge_pages(y)
-    forward(items, scan, _strided(y), last, True)
+    run_forward(items, scan, _strided(y), last, True)
 
 
 def scan_backward(inputs: ScanInputs, dy: Tensor, dlast: Tensor, gradients: Sequence[Tensor]) -> None:
     scan, items = _describe(inputs, True)
-    forward(items, scan, scan.delta, empty(*dlast.shape), False)
+    run_forward(items, scan, scan.delta, empty(*dlast.shape), False)
     prefer_huge_pages(*gradients)
     du, ddelta, dA, dB, dC, dskip, dbias = gradients
     parts = ceil_div(scan.channels, scan.part)

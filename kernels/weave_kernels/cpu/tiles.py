@@ -72,9 +72,9 @@ def copy(target: Pointer, source: Pointer, count: int) -> None:
         for index in range(count):
             target[index] = source[index]
     else:
-        for index in range(0, count, LANES):
-            start = min(index, count - LANES)
-            target[start] = load(source, start)
+        for index in range(0, count - LANES, LANES):
+            target[index] = load(source, index)
+        target[count - LANES] = load(source, count - LANES)
 
 
 @inline

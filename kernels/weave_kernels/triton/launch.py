@@ -116,7 +116,7 @@ class _Direct:
         self._buffers: list[tuple[int, int, int]] = []
         self._tuples: list[tuple[int, Callable[[list[Any]], Any]]] = []
         self._slots: dict[int, int] = {}
-        self._steps = [
+        self._steps: list[tuple[Any, ...]] = [
             (step, kernel.run, (kernel.function, kernel.packed_metadata, None, None, None), self._slot(step.arguments))
             if step.grid
             else (step, None, (), 0)

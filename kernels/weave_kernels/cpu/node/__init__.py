@@ -9,35 +9,33 @@ from weave_kernels.cpu import scan
 from weave_kernels.cpu.arguments import packed
 from weave_kernels.cpu.levels import resize_back
 from weave_kernels.cpu.matrices import right_of
-from weave_kernels.cpu.memory import blank_terms, empty, prefer_huge_pages
+from weave_kernels.cpu.memory import Address, blank_terms, empty, prefer_huge_pages
 from weave_kernels.cpu.moments import settle
 from weave_kernels.cpu.node import entry, finish, projection
 from weave_kernels.cpu.node.call import Call, Images
 from weave_kernels.cpu.node.description import Partials
+from weave_kernels.cpu.plans import planned
 from weave_kernels.interface import NodeInputs, NodeWeights
 
 
+@planned
 def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
     call, keeps = Call(inputs, moments, kept), kept.numel() > 0
     node, layout, batch = call.node, call.layout, call.batch
-    result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    prefer_huge_pages(result)
     entry.enter(batch.tiles, batch.node, batch.kept, call.own, call.neighbour)
     if inputs.measures:
         settle(2, node.tallies, call.workers, node.scanned, node.moments.in_mean, node.moments.in_variance)
     y = layout.projected.delta  # The scan writes each tile of y over the steps that it has just read.
-    last_states = empty(layout.images, *call.A.shape)
+    last_states = empty(layout.images, node.scans, node.pitch, node.states)
     for part in call.parts:
         items, described = call.project(part)
-        scan.forward(items, described, described.delta, last_states, True)
-        rows = result[part.first :] if part.first else result
+        scan.run_forward(items, described, described.delta, last_states, True)
+        rows = Address(out, part.first * out[0].numel())
         finish.finish(part.tiles, part.node, part.kept, y, rows, keeps, True, not inputs.measures)
     if inputs.measures:
         tallies = right_of(node.tallies, 2 * node.pitch)
         settle(1, tallies, call.workers, node.scanned, node.moments.out_mean, node.moments.out_variance)
-        finish.finish(batch.tiles, batch.node, batch.kept, y, result, keeps, False, True)
-    if result is not out:
-        out.copy_(result)
+        finish.finish(batch.tiles, batch.node, batch.kept, y, out, keeps, False, True)
 
 
 def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tensor, gradients: Sequence[Tensor]) -> None:
@@ -46,8 +44,9 @@ def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tenso
     terms, places = blank_terms(inputs.weights, len(call.parts) * call.workers)
     share = 1 / (node.batch * call.tokens_per_image) if inputs.measures else 0.0
     partials = Partials(packed(NodeWeights._make(places)), terms.shape[1], terms.shape[0], share, first=0)
-    dA, dskip, dbias = per_image = [empty(node.batch, *x.shape) for x in (call.A, call.skip, call.bias)]
-    dlast, dout = empty(call.layout.images, *call.A.shape).zero_(), dout.contiguous(memory_format=torch.channels_last)
+    per_image = [empty(node.batch, node.scans, node.pitch, count) for count in (node.states, 1, 1)]
+    dlast = torch.zeros_like(per_image[0][: call.layout.images])
+    dout = dout.contiguous(memory_format=torch.channels_last)
 
     finish.mix_back(batch.tiles, batch.node, batch.kept, dout.float(), work["dnormed"], partials)
     for index, part in enumerate(call.parts):
@@ -68,8 +67,9 @@ def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tenso
         resize_back(node.batch, node.levels, call.neighbour, dresized, dneighbour)
 
     totals = NodeWeights(*torch.sum(terms, 0, out=dweights).split_with_sizes([x.numel() for x in inputs.weights]))
-    for total, each in ((totals.A_log, dA * call.A), (totals.skip, dskip), (totals.dt_bias, dbias)):
+    for total, each in zip((totals.A_log, totals.skip, totals.dt_bias), per_image, strict=True):
         torch.sum(each[:, :, : node.scanned].flatten(2), 0, out=total.view(node.scans, -1))
+    totals.A_log.mul_(call.scan_weights[0].flatten().exp().neg_())
 
 
 def _scan_back(call: Call, part: Images, dlast: Tensor, per_image: list[Tensor]) -> None:

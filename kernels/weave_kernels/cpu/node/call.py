@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from weave_kernels.cpu import scan
@@ -50,11 +49,7 @@ class Call:
         self.layout = plan(sizes, batch, height * width, kept, is_backward)
         self.batch, step = self._images(0, batch), self.layout.images
         self.parts = [self.batch] if step == batch else [self._images(first, step) for first in range(0, batch, step)]
-        # The scan takes the padding for channels too, which stay zero.
-        self.A, self.skip, self.bias = weights.A_log.exp().neg_(), weights.skip, weights.dt_bias
-        if padding := pitch - sizes.scanned:
-            self.A = F.pad(self.A, (0, 0, 0, padding))
-            self.skip, self.bias = F.pad(self.skip, (0, padding)), F.pad(self.bias, (0, padding))
+        self.scan_weights = (weights.A_log, weights.skip, weights.dt_bias)
 
     def _images(self, first: int, most: int) -> Images:
         node, kept = self.node, self.layout.kept
@@ -82,9 +77,9 @@ class Call:
         B, C = (self.sequences(per_token, node.rank + 2 * node.states, node.rank + n) for n in (0, node.states))
         keeps = layout.checkpoints is not NOWHERE
         return part.size * node.scans * layout.scan_parts, scan.Scan(
-            self.sequences(u, 0), self.sequences(delta, node.pitch), B, C, self.A, self.skip, self.bias,
-            softplus=True, directions=node.scans, height=node.height, width=2 * node.width, groups=node.scans,
-            channels=node.pitch, states=node.states, part=layout.scan_width,
+            self.sequences(u, 0), self.sequences(delta, node.pitch), B, C, *self.scan_weights, real=node.scanned,
+            logarithmic=True, softplus=True, directions=node.scans, height=node.height, width=2 * node.width,
+            groups=node.scans, channels=node.pitch, states=node.states, part=layout.scan_width,
             checkpoints=below(layout.checkpoints, part.first).data if keeps else None, has_checkpoints=keeps,
         )  # fmt: skip
 

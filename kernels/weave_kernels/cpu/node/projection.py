@@ -84,7 +84,7 @@ def project(share: Share, node: Node, kept: Kept, out: Projected) -> None:
         convolve(conv, window, taps, bias, at.tokens)
         for index in range(0, at.tokens * node.pitch, LANES):
             put(u, 0, index, silu(get(conv, 0, index)))
-        upcoming = (below(kept.entered, at.width), out.u, out.delta)
+        upcoming = (below(kept.entered, at.width), out.u, out.per_token, out.delta)
         multiply_and_fetch(per_token, nothing, u, token_proj, at.tokens, scanned, upcoming, at.first + at.tokens)
         for k in range(node.scans):
             low_rank = right_of(per_token, k * per_scan)

@@ -12,7 +12,9 @@ from weave_kernels.cpu.levels import Levels, resize_back
 from weave_kernels.cpu.matrices import NOWHERE, Matrix, lay_out
 from weave_kernels.cpu.memory import blank_terms, floats, prefer_huge_pages
 from weave_kernels.cpu.moments import blank_tallies, settle
+from weave_kernels.cpu.plans import planned
 from weave_kernels.cpu.simd import LANES
+from weave_kernels.cpu.stretches import launches
 from weave_kernels.cpu.weave2 import context, conv, entry, scan
 from weave_kernels.cpu.weave2.description import Node, Planes, Terms
 from weave_kernels.interface import Weave2Inputs, Weave2Moments, Weave2Weights, ceil_div, weave2_planes
@@ -38,6 +40,7 @@ class _Call:
         self.scans, self.tokens_per_image = 2 * batch * sizes.heads, 2 * rows * columns
 
 
+@planned
 def weave2_forward(inputs: Weave2Inputs, out: Tensor, moments: Tensor, kept: Tensor) -> None:
     call = _Call(inputs, moments)
     node, shapes = call.node, call.shapes
@@ -48,18 +51,15 @@ def weave2_forward(inputs: Weave2Inputs, out: Tensor, moments: Tensor, kept: Ten
             {name: shapes[name] for name in ("activated", "scans", "summed")} | {"rectified": shapes["summed"]}
         )
     planes, rectified = packed(Planes(*[work.get(name, NOWHERE) for name in Planes._fields])), work["rectified"]
-    result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    prefer_huge_pages(result)
     entry.enter(call.cell_segments, node, planes, call.own, call.neighbour)
-    scan.forward(call.scans, node, planes, call.tokens_per_image)
+    for items, stretches in launches(call.scans, call.tokens_per_image, call.sizes.states * call.sizes.head_width):
+        scan.forward(items, node, planes, call.tokens_per_image, stretches)
     context.add_context(call.cell_segments, node, planes, rectified)
     if inputs.measures:
         tallies = blank_tallies(workers := torch.get_num_threads(), rectified.pitch)
-        conv.finish(call.segments, node, planes, rectified, tallies, result)
+        conv.finish(call.segments, node, planes, rectified, tallies, out)
         settle(1, tallies, workers, call.sizes.channels, *call.moments)
-    conv.finish(call.segments, node, planes, NOWHERE if inputs.measures else rectified, NOWHERE, result)
-    if result is not out:
-        out.copy_(result)
+    conv.finish(call.segments, node, planes, NOWHERE if inputs.measures else rectified, NOWHERE, out)
 
 
 def weave2_backward(

@@ -10,7 +10,6 @@ from weave_kernels.cpu.matrices import (
     blank,
     copy_rows,
     get,
-    multiply,
     multiply_and_fetch,
     padded,
     put,
@@ -57,7 +56,8 @@ def finish(share: Share, node: Node, planes: Planes, rectified: Matrix, tallies:
         if rectified.pitch:
             read_window(window, rectified, at)
             convolve(convolved, window, taps, nothing, at.tokens)
-            multiply(mixed, nothing, convolved, pointwise, at.tokens, channels)
+            read, later = (below(rectified, at.width), planes.summed, Matrix(out, channels)), at.first + at.tokens
+            multiply_and_fetch(mixed, nothing, convolved, pointwise, at.tokens, channels, read, later)
         if tallies.pitch:
             tally(tallies, share.worker, mixed, at.tokens)
             continue

@@ -3,6 +3,7 @@
 With one decay for a whole state, every gradient is a scan of the same kind, so no state is kept for each token.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from weave_kernels.cpu.launch import Share, ceil_div, kernel
 from weave_kernels.cpu.matrices import Matrix, below, get, put, right_of, row_dots
 from weave_kernels.cpu.runtime import release, zeros
 from weave_kernels.cpu.simd import LANES, Pointer, add_products, inline, load, load_quad, splat, spread, subroutine
+from weave_kernels.cpu.stretches import Stretches, catch_up, stretch_of
 from weave_kernels.cpu.tiles import copy
 from weave_kernels.cpu.weave2.description import Node, Planes
 from weave_kernels.interface import CPU_TILE as TILE
@@ -85,12 +87,22 @@ _sweep, _sweep_back = _sweeping(False), _sweeping(True)
 
 
 @kernel
-def forward(share: Share, node: Node, planes: Planes, tokens: int) -> None:
+def forward(share: Share, node: Node, planes: Planes, tokens: int, stretches: Stretches) -> None:
+    size = node.states * node.head_width
     for item in range(share.first, share.stop):
-        of, state = _sequence(node, planes.activated, tokens, item), zeros(share.arena, node.states * node.head_width)
+        own, state = stretch_of(stretches, item, tokens), zeros(share.arena, size)
+        of = _sequence(node, planes.activated, tokens, own.sequence)
         y = _ordered(planes.scans, of.scan * node.head_width, of.first, of.step)
-        for start in range(0, tokens, TILE):
+        catch_up(state, size, stretches, item)
+        for start in range(own.start, own.stop, TILE):
             _sweep(y, of.C, of.B, of.u, node.states, node.head_width, of, start, min(TILE, tokens - start), state)
+        if own.summary.pitch:
+            steps = 0.0
+            for t in range(own.start, own.stop):
+                steps += of.dt.data[t * of.dt.pitch]
+            for index in range(0, size, LANES):
+                put(own.summary, 0, index, load(state, index))
+                put(own.summary, 1, index, splat(math.exp(-steps)))
         release(share.arena)
 
 

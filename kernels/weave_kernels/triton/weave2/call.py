@@ -80,8 +80,9 @@ class Call:
             for name, plane in weave2_gpu_kept(sizes, facts.own, facts.storage).items()
         }
         moments = (measured.part(0, C), measured.part(C, C)) if facts.measures else self.running
-        self.bn: Any = (w.bn_gain, w.bn_shift, *moments)
-        self.statistics = Statistics(plan, self.bn, self.planes["counted"], C, facts.bn_epsilon, facts.group)
+        bn: Any = (w.bn_gain, w.bn_shift, *moments)
+        self.bn = bn
+        self.statistics = Statistics(plan, bn, self.planes["counted"], C, facts.bn_epsilon, facts.group)
 
     def _shape(self, rows: int, **changes: Any) -> Shape:
         sizes, facts = self.facts.sizes, self.facts
