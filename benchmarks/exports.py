@@ -54,12 +54,13 @@ class _Dense(nn.Module):
         return list(self.detector.head(list(self.detector.backbone(images).values())).values())
 
 
-HOSTS: list[tuple[str, int, Callable[[], nn.Module]]] = [
-    ("YOLO11n", 320, partial(_yolo, "yolo11n")),
-    ("YOLO11n", 640, partial(_yolo, "yolo11n")),
-    ("YOLO11n-seg", 640, partial(_yolo, "yolo11n-seg")),
-    ("RetinaNet R50", 320, partial(get_model, "retinanet_resnet50_fpn", weights_backbone=None)),
-    ("EfficientDet-D0", 512, partial(create_model, "efficientdet_d0", pretrained_backbone=False)),
+HOSTS: list[tuple[str, int, str, Callable[[], nn.Module]]] = [
+    ("YOLO11n", 640, "weave", partial(_yolo, "yolo11n")),
+    ("YOLO11n", 640, "weave2", partial(_yolo, "yolo11n")),
+    ("YOLO11n", 320, "weave2", partial(_yolo, "yolo11n")),
+    ("YOLO11n-seg", 640, "weave2", partial(_yolo, "yolo11n-seg")),
+    ("RetinaNet R50", 320, "weave2", partial(get_model, "retinanet_resnet50_fpn", weights_backbone=None)),
+    ("EfficientDet-D0", 512, "weave2", partial(create_model, "efficientdet_d0", pretrained_backbone=False)),
 ]
 
 
@@ -79,17 +80,17 @@ def _runs(model: nn.Module, images: Tensor, stem: Path) -> dict[str, Work]:
 def hosts(folder: Path) -> None:
     rows: list[dict[str, Any]] = []
     table: list[dict[str, Any]] = []
-    for name, side, build in HOSTS:
-        model, images, label = build(), torch.rand(1, 3, side, side), {"host": name, "pixels": side}
+    for name, side, fusion, build in HOSTS:
+        model, images, label = build(), torch.rand(1, 3, side, side), {"host": name, "pixels": side, "fusion": fusion}
         plain = _runs(model, images, folder / "host")
-        for gate in gates_of(swap_neck(model)):
+        for gate in gates_of(swap_neck(model, fusion=fusion)):
             nn.init.constant_(gate.weight, 0.5)
         cells = {}
         for runtime, work in _runs(model, images, folder / "swapped").items():
-            timings = time_side_by_side({"host": plain[runtime], "swapped": work}, "cpu", 0.9, rounds=3)
+            timings = time_side_by_side({"host": plain[runtime], "swapped": work}, "cpu", 1.2, rounds=8)
             host, swapped = (timing.median for timing in timings.values())
             rows.append(label | {"runtime": runtime, "host ms": host, "swapped ms": swapped})
-            cells[runtime] = f"{swapped:,.0f} / {host:,.0f} = **{swapped / host:.1f}**"
+            cells[runtime] = f"{swapped:,.0f} / {host:,.0f} = **{swapped / host:.2f}**"
         table.append(label | cells)
         save("exports", "cpu", rows)
         publish(PAGE, "exports", "cpu", table)

@@ -3,10 +3,10 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from timeit import timeit
+from itertools import product
 from typing import Annotated, Any, NamedTuple
 
 import segmentation_models_pytorch as smp
@@ -20,6 +20,7 @@ from torchvision.models import get_model
 from benchmarks.harness import DEFAULT_DEVICE, RESULTS, machine, peak_megabytes, report, time_side_by_side
 from weave_fusion import TimmPyramid, swap_neck
 
+FUSIONS = ("weave2", "weave")
 Variants = dict[str, nn.Module]
 Step = Callable[[Any, Tensor], Any]
 
@@ -33,12 +34,13 @@ class Host(NamedTuple):
     is_heavy: bool = False
 
 
-def swapped(host: nn.Module) -> Variants:
-    return {"host": host, "gated": swap_neck(deepcopy(host)), "replace": swap_neck(deepcopy(host), mode="replace")}
+def swapped(host: nn.Module, modes: Sequence[Any] = ("gated", "replace")) -> Variants:
+    swaps = product(modes, FUSIONS)
+    return {"host": host} | {f"{mode}, {x}": swap_neck(deepcopy(host), mode=mode, fusion=x) for mode, x in swaps}
 
 
-def torchvision_model(name: str, short_side: int) -> Variants:
-    return swapped(get_model(name, weights_backbone=None, min_size=short_side))
+def faster_rcnn() -> Variants:
+    return swapped(get_model("fasterrcnn_resnet50_fpn", weights_backbone=None), ["gated"])
 
 
 def torchvision_loss(model: nn.Module, images: Tensor) -> Any:
@@ -73,20 +75,17 @@ def yolo_loss(model: nn.Module, images: Tensor) -> Tensor:
 
 def timm_model() -> Variants:
     """timm has no neck of its own, so the same BiFPN with weighted sums stands for the host's."""
-    return {"host": TimmPyramid("resnet18", fusion="sum"), "replace": TimmPyramid("resnet18")}
+    necks = {"host": "sum"} | {f"replace, {fusion}": fusion for fusion in FUSIONS}
+    return {name: TimmPyramid("resnet18", fusion=fusion) for name, fusion in necks.items()}
 
 
 def mean_loss(model: nn.Module, images: Tensor) -> Any:
     return sum(output.mean() for output in model(images))
 
 
-def gated(host: nn.Module) -> Variants:
-    return {"host": host, "gated": swap_neck(deepcopy(host))}
-
-
 def transformers_model(name: str, **options: Any) -> Variants:
     model_class = getattr(transformers, name)
-    return gated(model_class(model_class.config_class(**options)))
+    return swapped(model_class(model_class.config_class(**options)), ["gated"])
 
 
 def transformers_loss(model: nn.Module, images: Tensor) -> Tensor:
@@ -95,15 +94,16 @@ def transformers_loss(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def smp_model(architecture: str) -> Variants:
-    return gated(getattr(smp, architecture)("resnet34", encoder_weights=None, classes=21))
+    return swapped(getattr(smp, architecture)("resnet34", encoder_weights=None, classes=21), ["gated"])
 
 
-def real_time_detr(name: str) -> Variants:
+def real_time_detr() -> Variants:
     """The smallest published size, with ResNet-18."""
     widths = [64, 128, 256, 512]
     body = {"hidden_sizes": widths, "depths": [2] * 4, "layer_type": "basic", "out_indices": [2, 3, 4]}
     options = {"encoder_in_channels": widths[1:], "hidden_expansion": 0.5, "decoder_layers": 3, "num_labels": 80}
-    return transformers_model(name, backbone_config={"model_type": "rt_detr_resnet", **body}, **options)
+    backbone = {"model_type": "rt_detr_resnet", **body}
+    return transformers_model("RTDetrV2ForObjectDetection", backbone_config=backbone, **options)
 
 
 def d_fine() -> Variants:
@@ -122,20 +122,17 @@ def on_resnet50(name: str, stages: list[int], **options: Any) -> Variants:
     return transformers_model(name, backbone_config={"model_type": "resnet", "out_indices": stages}, **options)
 
 
-FASTER_RCNN = partial(torchvision_model, "fasterrcnn_resnet50_fpn")
 DEFORMABLE_DETR = partial(on_resnet50, "DeformableDetrForObjectDetection", [2, 3, 4], num_labels=91)
 UPERNET = partial(on_resnet50, "UperNetForSemanticSegmentation", [1, 2, 3, 4], auxiliary_in_channels=1024)
 HOSTS = [
-    Host("Faster R-CNN R50", (400, 666), partial(FASTER_RCNN, 400), is_heavy=True),
-    Host("Faster R-CNN R50", (800, 1333), partial(FASTER_RCNN, 800), torchvision_loss, is_heavy=True),
+    Host("Faster R-CNN R50", (800, 1333), faster_rcnn, torchvision_loss, is_heavy=True),
     Host("EfficientDet-D0", (512, 512), effdet_model, effdet_loss, lambda bench, images: bench.model(images)),
     Host("YOLO11n", (640, 640), yolo_model, yolo_loss),
     Host("timm ResNet-18", (640, 640), timm_model, mean_loss),
-    Host("RT-DETR R18", (640, 640), partial(real_time_detr, "RTDetrForObjectDetection"), transformers_loss),
-    Host("RT-DETRv2 R18", (640, 640), partial(real_time_detr, "RTDetrV2ForObjectDetection"), transformers_loss),
+    Host("RT-DETRv2 R18", (640, 640), real_time_detr, transformers_loss),
     Host("D-FINE S", (640, 640), d_fine, transformers_loss),
-    Host("Deformable DETR R50", (480, 640), DEFORMABLE_DETR),
-    Host("UperNet R50", (512, 512), UPERNET),
+    Host("Deformable DETR R50", (480, 640), DEFORMABLE_DETR, is_heavy=True),
+    Host("UperNet R50", (512, 512), UPERNET, is_heavy=True),
     Host("smp FPN R34", (512, 512), partial(smp_model, "FPN"), mean_loss),
     Host("smp UPerNet R34", (512, 512), partial(smp_model, "UPerNet")),
     Host("smp U-Net R34", (512, 512), partial(smp_model, "Unet"), mean_loss),
@@ -168,13 +165,9 @@ def measure(host: Host, device: str) -> list[dict[str, Any]]:
         if step is None:
             continue
         works = {neck: partial(run, step, model.train(task == "train"), images) for neck, model in models.items()}
-        if device == "cpu" and host.is_heavy:
-            # Each call takes seconds, so the one that measures memory is also the warm-up, and one more is timed.
-            peaks = {neck: peak_megabytes(work, device) for neck, work in works.items()}
-            times = {neck: 1e3 * timeit(work, number=1) for neck, work in works.items()}
-        else:
-            times = {neck: timing.median for neck, timing in time_side_by_side(works, device, rounds=5).items()}
-            peaks = {neck: peak_megabytes(work, device) for neck, work in works.items()}
+        timings = time_side_by_side(works, device, rounds=3 if host.is_heavy else 7)
+        times = {neck: timing.median for neck, timing in timings.items()}
+        peaks = {neck: peak_megabytes(work, device) for neck, work in works.items()}
         for neck, row in rows.items():
             row |= {f"{task} ms": times[neck], f"{task} / host": times[neck] / times["host"], f"{task} MB": peaks[neck]}
     return list(rows.values())

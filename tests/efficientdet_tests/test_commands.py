@@ -66,7 +66,7 @@ def test_checkpoint_format_and_what_evaluate_refuses(folder, document, tmp_path)
     assert header == {
         "version": 1,
         "epoch": 1,
-        "architecture": {"classes": ["red", "blue"], "wmf": "replace", "image_size": 128},
+        "architecture": {"classes": ["red", "blue"], "wmf": "replace", "image_size": 128, "fusion": "weave"},
         "recipe": {"images": 5, "epochs": 1, "batch_size": 4, "optimizer": "adamw", "lr": 0.002}
         | {"weight_decay": 4e-5, "min_scale": 0.5, "max_scale": 1.5, "seed": 0},
     }

@@ -15,7 +15,7 @@ def maps(batch, *sizes):
 def long_memory(fusion):
     """It spans the largest map."""
     if fusion == "weave2":
-        return perturbed(FusionNode(8, fusion, resize="down", head_width=2, d_state=3, memory=(3, 20_000)))
+        return perturbed(FusionNode(8, fusion, resize="down", d_state=3, memory=(3, 20_000)))
     node = perturbed(FusionNode(8, resize="down", d_state=4, init="mamba"))
     node.fusion.scan.ss2d.A_log.data[:, :, 0] = -8
     return node
