@@ -70,7 +70,7 @@ class Plan(Arena):
     def __init__(self, device: int) -> None:
         super().__init__(Buffer(_SCRATCH, torch.uint8))
         # With 128 registers a thread, a quarter of a multiprocessor's threads can be resident. A T4 has half as many.
-        self._options = {"num_stages": 1, "maxnreg": _MOST_REGISTERS if capability(device) > 75 else None}
+        self._options = {"num_stages": 1, "maxnreg": _MOST_REGISTERS if capability(device) > 75 else 255}
         self.steps: list[_Step] = []
         self._direct: _Direct | None = None
 

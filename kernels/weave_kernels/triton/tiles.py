@@ -18,10 +18,10 @@ _CONVOLUTIONS = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
 def precision_of(storage: torch.dtype, device: int) -> str:
     """The products stand for convolutions, so in float32 they follow PyTorch's precision for those."""
+    if capability(device) < 80:  # Triton uses no tensor cores there, so narrower operands would only cost registers.
+        return "ieee"
     if storage is not torch.float32:
         return "fp16" if storage is torch.float16 else "bf16"
-    if capability(device) < 80:
-        return "ieee"
     return "tf32" if _CONVOLUTIONS.fp32_precision == "tf32" else "tf32x3"
 
 
