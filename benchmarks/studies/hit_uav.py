@@ -60,7 +60,7 @@ def apply_changes(images: Tensor, inverse: Tensor, gain: Tensor) -> Tensor:
     return changed.contiguous(memory_format=torch.channels_last)
 
 
-def _objects_of(photo: Photo, side: float) -> Tensor:
+def objects_of(photo: Photo, side: float) -> Tensor:
     rows = torch.tensor([[*box.xywh, CLASSES.index(box.name)] for box in photo.boxes]).view(-1, 5)
     return torch.cat((box_convert(rows[:, :4], "xywh", "xyxy") / side, rows[:, 4:]), 1)
 
@@ -79,7 +79,7 @@ def training_batches(
     loader = DataLoader(EvaluationSet(photos, size), 32, num_workers=workers)
     parts, sides = zip(*((x.to(device, torch.float16), size * own["img_scale"]) for x, own in loader), strict=True)
     images, parts = torch.cat(parts), ()
-    objects = pad_sequence(list(map(_objects_of, photos, torch.cat(sides).tolist())), True, -1)
+    objects = pad_sequence(list(map(objects_of, photos, torch.cat(sides).tolist())), True, -1)
 
     def plan(chosen: list[int]) -> tuple[Any, ...]:
         inverse, gain, seen = draw_changes(objects[chosen])

@@ -1,6 +1,7 @@
 """Study 2: the EfficientDet example's neck and heads, on a frozen ImageNet backbone, on HIT-UAV."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,16 +9,21 @@ from accelerate import Accelerator
 from effdet import EfficientDet
 from effdet.anchors import AnchorLabeler, Anchors
 from effdet.loss import DetectionLoss
+from filelock import FileLock
 from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from benchmarks.studies.faces import NODES
-from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
+from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, objects_of, read_split, scores_of
 from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
+from efficientdet.data import EvaluationSet
 from efficientdet.evaluation import detect
 from efficientdet.model import Architecture, with_quick_norms
 from weave_fusion import swap_neck
+from weaveface.storage import FileFormat
 
-LEVELS_OF_BACKBONE = 3
+LEVELS_OF_BACKBONE, SCORED_BATCH, PHOTO_WIDTH = 3, 4, 640
+FEATURES = FileFormat("weave_fusion.features", "version", 1)
 
 
 class _Learner(AdamWLearner):
@@ -38,34 +44,46 @@ class _Learner(AdamWLearner):
 
 
 class Objects(Study):
-    """The data is HIT-UAV's `normal_json`."""
+    """The data is HIT-UAV's `normal_json`. There is no augmentation, so that the backbone runs once for an image."""
 
-    name, batch_size, timed_size, split = "objects", 8, (512, 512), "test"
-    architecture = Architecture(CLASSES, "none", 512)
+    name, batch_size, timed_size = "objects", 4, (384, 384)
+    architecture = Architecture(CLASSES, "none", 384)
     variants = with_short_runs(NODES | {"sum": Variant({})}, "sum", "WMF", "weave2")
 
-    def detector(self, variant: str, pretrained: bool = False) -> EfficientDet:
-        detector, neck = self.architecture.build(pretrained), self.variants[variant].neck
+    def detector(self, variant: str) -> EfficientDet:
+        detector, neck = self.architecture.build(), self.variants[variant].neck
         detector.backbone.requires_grad_(False)
         return with_quick_norms(swap_neck(detector, mode="replace", **neck)) if neck else detector
 
     def learner(self, variant: str, device: torch.device) -> Learner:
-        return _Learner(self.detector(variant, pretrained=True).to(device, memory_format=torch.channels_last))
+        return _Learner(self.detector(variant).to(device, memory_format=torch.channels_last))
+
+    def _features(self, split: str, device: torch.device) -> list[Tensor]:
+        """The backbone's maps of every image, which are found once for all runs."""
+        with FileLock(self.folder / f"{split}.lock"):
+            if not (file := self.folder / f"{split}-features.safetensors").exists():
+                backbone = self.architecture.build(pretrained=True).backbone.eval().requires_grad_(False).to(device)
+                images = DataLoader(EvaluationSet(read_split(self.data, split).photos, self.architecture.image_size), 4)
+                found = [backbone(x.to(device, memory_format=torch.channels_last)) for x, _ in images]
+                levels = [torch.cat(level).permute(0, 2, 3, 1).cpu() for level in zip(*found, strict=True)]
+                FEATURES.write(file, {str(index): x for index, x in enumerate(levels)}, {})
+        return [x.to(device).permute(0, 3, 1, 2) for _, x in sorted(FEATURES.read(file)[0].items())]
 
     def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
-        host = self.architecture.build(pretrained=True)
-        backbone = host.backbone.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
-        labeler, size = AnchorLabeler(Anchors.from_config(host.config), len(CLASSES)), self.architecture.image_size
-
-        def labelled(objects: list[Tensor]) -> list[Tensor]:
-            given = [size * rows[:, [1, 0, 3, 2]] for rows in objects], [rows[:, 4] + 1 for rows in objects]
-            classes, boxes, positives = labeler.batch_label_anchors(*given)
-            return [positives, *classes, *boxes]
-
-        seed = seed << 24 | step
-        for images, targets in training_batches(self.data, size, self.batch_size, labelled, seed, device, workers):
-            yield (*backbone(images), *targets), ()
+        levels, photos = self._features("train", device), read_split(self.data, "train").photos
+        labeler = AnchorLabeler(Anchors.from_config(self.architecture.build().config), len(CLASSES))
+        objects = [objects_of(photo, PHOTO_WIDTH) for photo in photos]
+        boxes = [self.architecture.image_size * rows[:, [1, 0, 3, 2]] for rows in objects]
+        order = RandomSampler(photos, num_samples=1 << 40, generator=torch.manual_seed(seed))
+        for chosen in islice(BatchSampler(order, self.batch_size, drop_last=True), step, None):
+            classes, codes, positives = labeler.batch_label_anchors(
+                [boxes[index] for index in chosen], [objects[index][:, 4] + 1 for index in chosen]
+            )
+            yield (*(x[chosen] for x in levels), *(x.to(device) for x in (positives, *classes, *codes))), ()
 
     def score(self, detector: Any, device: torch.device) -> Scores:
-        labels, accelerator = read_split(self.data, self.split), Accelerator(cpu=device.type == "cpu")
-        return scores_of(labels, detect(detector, self.architecture, labels.photos, accelerator, 32, workers=0))
+        labels, accelerator = read_split(self.data, "test"), Accelerator(cpu=device.type == "cpu")
+        maps = zip(*(x.split(SCORED_BATCH) for x in self._features("test", device)), strict=True)
+        detector.backbone.forward = lambda _: list(next(maps))
+        found = detect(detector, self.architecture, labels.photos, accelerator, SCORED_BATCH, workers=0)
+        return scores_of(labels, found)

@@ -16,6 +16,7 @@ from benchmarks.studies.study import Study
 def _start_process() -> None:
     multiprocessing.set_start_method("fork", force=True)  # For the loaders' workers.
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # A focal loss makes many, and each costs a CPU a hundred cycles.
 
 
 def _score(study: Study, variant: str, seed: int, device: str) -> dict[str, Any]:
