@@ -42,7 +42,7 @@ def report(capability, channels, dtype, fusion):
     with use_backend("triton"):
         kernels = set(compile_launches(capability, lambda: everything(2, 9, 15)))
         later = {
-            k for size in [(1, 1, 1), (16, 16, 48)] for k in compile_launches(capability, partial(everything, *size))
+            k for size in [(1, 1, 2), (16, 16, 48)] for k in compile_launches(capability, partial(everything, *size))
         }
         launches = compile_launches(capability, lambda: step(2, 9, 15))
     package = "weave_kernels.triton." + "weave2" * (fusion == "weave2")

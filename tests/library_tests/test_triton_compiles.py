@@ -12,6 +12,14 @@ from helpers import needs
 pytestmark = needs("triton")
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # A T4's.
+SIMULATE = """
+import runpy, sys, weave_fusion
+if {is_weave2}:  # The simulator's check builds only the paper's node.
+    node = weave_fusion.FusionNode
+    weave_fusion.FusionNode = lambda channels, init: node(channels, "weave2")
+sys.path.insert(0, {folder!r})
+runpy.run_module("check_node")
+"""
 
 
 def run(*command):
@@ -37,10 +45,12 @@ def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, fusion)
             assert (kernel["shared"], kernel["stack"]) == (0, 0), kernel
 
 
-def test_the_compiled_code_in_both_orders_of_its_threads(shared):
+@pytest.mark.parametrize(("fusion", "sizes"), [("weave", "d_state=8,h=3,w=11"), ("weave2", "h=9,w=15")])
+def test_the_compiled_code_in_both_orders_of_its_threads(shared, fusion, sizes):
     """The simulator prints a line for each case, and more for each race or stray access."""
-    cases = [f"86,24,float32,1,train,d_state=8,b=1,h=3,w=11,rev={order}" for order in (0, 1)]
-    lines = run(shared / "ptxsim" / "check_node.py", *cases).splitlines()
+    cases = [f"86,24,float32,1,train,b=1,{sizes},rev={order}" for order in (0, 1)]
+    program = SIMULATE.format(folder=str(shared / "ptxsim"), is_weave2=fusion == "weave2")
+    lines = run("-c", program, *cases).splitlines()
     assert len(lines) == len(cases), lines
     for line in lines:
         out, worst = map(float, re.search(r"train out (\S+) worst \S+ (\S+)", line).groups())

@@ -28,7 +28,7 @@ def _transpose_into(target: Tensor, source: Tensor) -> None:
     batch, groups, rows, columns = source.shape
     programs = batch * groups * triton.cdiv(rows, _BLOCK) * triton.cdiv(columns, _BLOCK)
     with torch.cuda.device_of(source):
-        _transpose[(programs,)](source, target, rows, columns, *source.stride()[:3], groups, _BLOCK)
+        _transpose[(programs,)](source, target, rows, columns, *source.stride()[:3], groups, _BLOCK, num_warps=8)
 
 
 def as_rows(x: Tensor) -> Tensor:

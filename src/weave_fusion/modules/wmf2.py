@@ -15,8 +15,15 @@ from weave_fusion.modules.wmf import require_pair
 from weave_fusion.ops import portable
 from weave_fusion.ops.checks import require_positive
 from weave_fusion.ops.scan import MAX_STATES
-from weave_fusion.ops.tracing import is_exported
+from weave_fusion.ops.tracing import is_exported, is_fixed
 from weave_fusion.ops.two_way import two_way_scan
+
+
+def _halved(x: Tensor) -> Tensor:
+    """The mean of each cell of 2x2 pixels, or of the fewer that an odd edge has."""
+    if is_exported() and not all(is_fixed(size) and size > 1 for size in x.shape[2:]):
+        return F.avg_pool2d(F.pad(x, (0, 1, 0, 1), "replicate"), 2)  # OpenVINO cannot pool a side of one pixel.
+    return F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False)
 
 
 class WMF2(Fusable):
@@ -84,7 +91,7 @@ class WMF2(Fusable):
 
     def _layer_by_layer(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = channels_last(x1), channels_last(x2)
-        context = self._context(*(F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False) for x in (x1, x2)))
+        context = self._context(_halved(x1), _halved(x2))
         x = x1 + x2 + F.interpolate(context, x1.shape[2:], mode="nearest")
         update = self.bn(self.pointwise(self.depthwise(F.silu(x))))
         return (x + update).to(update.dtype)

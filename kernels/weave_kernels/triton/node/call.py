@@ -98,7 +98,8 @@ class Call:
         return [self.planes[name] for name in names]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
-        self.plan.launch(kernel, grid, *arguments, self.shape, num_warps=WARPS)
+        warps = 2 * WARPS if self.facts.precision == "ieee" else WARPS  # Without tensor cores, fewer would spill.
+        self.plan.launch(kernel, grid, *arguments, self.shape, num_warps=warps)
 
     def project(self, sums: Sequence[Sum] = ()) -> None:
         programs, described = describe_sums(sums) if sums else (0, ())
