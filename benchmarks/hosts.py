@@ -165,7 +165,7 @@ def measure(host: Host, device: str) -> list[dict[str, Any]]:
         if step is None:
             continue
         works = {neck: partial(run, step, model.train(task == "train"), images) for neck, model in models.items()}
-        timings = time_side_by_side(works, device, rounds=3 if host.is_heavy else 7)
+        timings = time_side_by_side(works, device, rounds=3 if host.is_heavy else 5)
         times = {neck: timing.median for neck, timing in timings.items()}
         peaks = {neck: peak_megabytes(work, device) for neck, work in works.items()}
         for neck, row in rows.items():

@@ -133,8 +133,7 @@ def main(tables: Annotated[list[str] | None, typer.Argument()] = None, device: s
         raise typer.BadParameter(f"the tables are {', '.join(TABLES)}, not {', '.join(sorted(unknown))}")
     torch.manual_seed(0)
     for name in tables or TABLES:
-        if device == "cuda" or name != "training-bfloat16":
-            report("speed.md", f"neck-{name}", device, TABLES[name](device))
+        report("speed.md", f"neck-{name}", device, TABLES[name](device))
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def locate(weights: str | os.PathLike[str] | None) -> Path:
 def load(path: str | os.PathLike[str] | None = None) -> WeaveFace:
     """The network, on the CPU in eval mode, by default with the best included weights.
 
-    `path` is "slim" or "paper" for included ones, our weights or checkpoint file, or a `.pth` of the authors'.
+    `path` is a name in `INCLUDED`, our weights or checkpoint file, or a `.pth` of the authors'.
     """
     path = locate(path)
     if path.suffix.lower() in TORCH_SUFFIXES:
