@@ -12,7 +12,6 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from effdet import create_model
 from torch import Tensor, nn
 from torch.profiler import profile
 from torch.utils._pytree import tree_leaves
@@ -60,7 +59,6 @@ HOSTS: list[tuple[str, int, str, Callable[[], nn.Module]]] = [
     ("YOLO11n", 320, "weave2", partial(_yolo, "yolo11n")),
     ("YOLO11n-seg", 640, "weave2", partial(_yolo, "yolo11n-seg")),
     ("RetinaNet R50", 320, "weave2", partial(get_model, "retinanet_resnet50_fpn", weights_backbone=None)),
-    ("EfficientDet-D0", 512, "weave2", partial(create_model, "efficientdet_d0", pretrained_backbone=False)),
 ]
 
 

@@ -34,5 +34,5 @@ def test_the_comparison_runs(ultralytics, yolo_data):
     ultralytics.YOLO("yolo11n.yaml").save("yolo11n.pt")
     code = example("## Does it help?").replace("coco8.yaml", yolo_data()).replace("epochs=10", "epochs=1, **QUICK")
     exec(code.replace("val()", "val(**QUICK)"), names := {"QUICK": QUICK})
-    assert list(names["scores"]) == ["host", "sum", "weave", "weave, gates closed"]
+    assert list(names["scores"]) == ["host", "sum", "weave2", "weave2, gates closed"]
     assert not any("weave" in key for key in ultralytics.YOLO("plain.pt").state_dict())

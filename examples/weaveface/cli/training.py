@@ -69,7 +69,8 @@ def train(
     val_images: Annotated[Path | None, Option(help="A folder of validation images.")] = None,
     val_truth: Annotated[Path | None, Option(help="Their ground truth: WIDER FACE's folder, or labels.")] = None,
     start_from: Annotated[
-        str | None, Option(metavar="WEIGHTS", help="Begin with these, a file or an included name, and their architecture.")
+        str | None,
+        Option(metavar="WEIGHTS", help="Begin with these, a file or an included name, and their architecture."),
     ] = None,
     backbone: Backbone = Config.backbone,
     neck: Neck = Config.neck,
