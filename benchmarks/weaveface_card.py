@@ -1,4 +1,4 @@
-"""The training labels of the included weights, and the figures of their model card."""
+"""The figures of a model card, and training labels with background photos and a held-out part."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -70,7 +70,7 @@ def train(
     val_truth: Annotated[Path | None, Option(help="Their ground truth: WIDER FACE's folder, or labels.")] = None,
     start_from: Annotated[
         str | None,
-        Option(metavar="WEIGHTS", help="Begin with these, a file or an included name, and their architecture."),
+        Option(metavar="WEIGHTS", help="Begin with these, by file or name, and their architecture."),
     ] = None,
     backbone: Backbone = Config.backbone,
     neck: Neck = Config.neck,
