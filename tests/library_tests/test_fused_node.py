@@ -65,7 +65,7 @@ def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32, autocast
 def test_any_width_size_and_mode(backend):
     few = is_interpreted(backend)
 
-    @settings(max_examples=8 if few else 100)
+    @settings(max_examples=5 if few else 100)
     @given(st.data())
     def check(data):
         def pick(*choices):

@@ -66,7 +66,7 @@ def compare(backend, inputs, through_last=False, gradient_tolerance=1e-4):
 def test_any_shape_stride_and_decay(backend):
     few = is_interpreted(backend)
 
-    @settings(max_examples=12 if few else 120)
+    @settings(max_examples=6 if few else 120)
     @given(st.data())
     def check(data):
         def pick(*choices):

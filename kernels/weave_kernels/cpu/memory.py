@@ -1,6 +1,7 @@
 """The buffers that kernels work in, and places in them."""
 
 import ctypes
+import gc
 import mmap
 import threading
 import weakref
@@ -95,8 +96,9 @@ def _give_back(block: Tensor) -> None:
 
 def release_memory() -> None:
     """Frees what the CPU kernels hold between calls: up to 512 MB from training steps, and this thread's workspace."""
-    _spare.clear()
     vars(_retained).clear()
+    gc.collect()  # Compiling a kernel leaves cycles that refer to its first call's buffers.
+    _spare.clear()
 
 
 def floats(tensors: Sequence[Tensor]) -> list[Tensor]:
