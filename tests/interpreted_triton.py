@@ -40,3 +40,12 @@ def interpret():
         return vector
 
     interpreter_builder.create_splat = splat_keeping_booleans
+
+    # Triton 3.6 takes a loop's bound with `int(array)`, which NumPy 2.4 refuses.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
