@@ -36,7 +36,7 @@ def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, fusion)
     report = json.loads(run("-m", "offline_triton", json.dumps([capability, channels, dtype, fusion])))
     assert report["never launched"] == (["_transpose"] if channels == 328 else [])
     assert report["compiled for new sizes"] == []
-    assert report["launches in a step"] <= 19
+    assert report["launches in a step"] == {"weave": 19, "weave2": 17}[fusion]
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SMALLEST_SHARED_MEMORY, kernel
         assert kernel["stack"] == 0 if capability == 75 else kernel["registers"] <= 128, kernel
