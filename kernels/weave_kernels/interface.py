@@ -4,7 +4,8 @@
     name_backward(inputs, *saved, *output_gradients, gradients)
 
 They fill tensors that the caller has made, size their own scratch memory, and never see an empty input. `gradients`
-has one float32 tensor for each differentiable input; those of a table are flattened and joined. Tables are contiguous.
+has a tensor for each differentiable input: float32, but for a node's maps their own dtype. Those of a table are
+flattened and joined. Tables are contiguous.
 
     operator    outputs    saved           inputs
     scan        y, last                    Any strides. Outputs are contiguous or, with 1 direction, tokens last.

@@ -175,6 +175,15 @@ def test_products_round_their_operands(precision, monkeypatch):
     assert error > unit / 16
 
 
+@pytest.mark.parametrize("fusion", ["weave", "weave2"])
+@pytest.mark.parametrize(("channels", "resize"), [(64, "up"), (90, "up"), (22, "down")])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_cpu_under_autocast(fusion, channels, resize, training):
+    node, unit = perturbed(FusionNode(channels, fusion)).train(training), torch.finfo(torch.bfloat16).eps
+    maps = pyramid([channels] * 2, 7, 53)[:: 1 if resize == "up" else -1]
+    assert compare("cpu", node, maps, 8 * unit, autocast=torch.bfloat16) > unit / 16
+
+
 @needs("triton")
 def test_a_program_sums_a_weights_gradient_over_several_tiles(monkeypatch):
     monkeypatch.setattr("weave_kernels.triton.gradients._PROGRAMS", 1)

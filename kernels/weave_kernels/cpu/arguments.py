@@ -13,6 +13,8 @@ from weave_kernels.cpu.simd import Pointer, pointer_type
 
 _TYPES = {int: types.int64, bool: types.int64, float: types.float64, Pointer: pointer_type, Tensor: pointer_type}
 
+DTYPES = (torch.float32, torch.bfloat16)
+
 Locate = Callable[[Tensor, tuple[int, int] | None], int]  # In place of a tensor's address, given the span that is used.
 
 
@@ -65,8 +67,8 @@ def to_words(layout: list[Any], values: Sequence[Any], locate: Locate | None = N
             words.append(0)
         else:
             x, offset, span = (value.owner, value.offset, value.span) if type(value) is Address else (value, 0, None)
-            if getattr(x, "dtype", None) is not torch.float32 or not x.is_cpu:
+            if getattr(x, "dtype", None) not in DTYPES or not x.is_cpu:
                 found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
-                raise TypeError(f"a kernel's pointer must be to a float32 tensor on the CPU, not to {found}")
+                raise TypeError(f"a kernel takes a float32 or bfloat16 tensor on the CPU, not {found}")
             words.append((locate(x, span) if locate else x.data_ptr()) + FLOAT * offset)
     return words

@@ -22,14 +22,12 @@ from weave_kernels.cpu.launch import Share, ceil_div, kernel
 from weave_kernels.cpu.matrices import (
     Matrix,
     add_column_sums,
-    add_outer_products,
     add_to,
     below,
     blank,
     copy_rows,
     get,
     lay_out,
-    multiply,
     put,
     right_of,
     transposed,
@@ -37,6 +35,10 @@ from weave_kernels.cpu.matrices import (
 )
 from weave_kernels.cpu.memory import blank_terms, floats, prefer_huge_pages
 from weave_kernels.cpu.norms import LayerNorm, layer_norm, normalise, normalise_back, store_sums
+from weave_kernels.cpu.products import (
+    add_outer_products,
+    multiply,
+)
 from weave_kernels.cpu.sampling import (
     BORDER,
     TILE,

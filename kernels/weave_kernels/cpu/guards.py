@@ -4,11 +4,13 @@ A stray write shows in a zone, and a stray read as a NaN in the results. Scratch
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 ENABLED = False
-ZONE = 4096  # floats
-_PATTERN = np.uint32(0x7FC0FFEE)  # A NaN that no arithmetic makes anew.
+ZONE = 4096  # elements
+_WORDS = {4: torch.int32, 2: torch.int16}
+_PATTERNS = {4: 0x7FC0FFEE, 2: 0x7FEE}  # NaNs that no arithmetic makes anew, by their bytes.
 
 
 class StrayWriteError(RuntimeError):
@@ -29,8 +31,8 @@ class Guarded:
         """Where the owner would start, if the copy of its span were a part of it."""
         first, stop = span or (0, _extent(owner))
         if (key := (owner.data_ptr(), first, stop)) not in self._copies:
-            original = owner.detach().as_strided((stop,), (1,)).numpy()[first:].view(np.uint32)
-            copy = np.full(len(original) + 2 * ZONE, _PATTERN)
+            original = owner.detach().as_strided((stop,), (1,)).view(_WORDS[owner.itemsize]).numpy()[first:]
+            copy = np.full(len(original) + 2 * ZONE, _PATTERNS[owner.itemsize], original.dtype)
             copy[ZONE:-ZONE] = original
             self._copies[key] = original, original.copy(), copy
         copy = self._copies[key][2]
@@ -39,7 +41,7 @@ class Guarded:
     def finish(self, kernel: str) -> None:
         """Copies back only what changed, since buffers may be interleaved."""
         for original, before, copy in self._copies.values():
-            if (copy[:ZONE] != _PATTERN).any() or (copy[-ZONE:] != _PATTERN).any():
-                raise StrayWriteError(f"the kernel {kernel} wrote outside a buffer of {len(original)} floats")
+            if any((zone != _PATTERNS[copy.itemsize]).any() for zone in (copy[:ZONE], copy[-ZONE:])):
+                raise StrayWriteError(f"the kernel {kernel} wrote outside a buffer of {len(original)} elements")
             if (changed := copy[ZONE:-ZONE] != before).any():
                 np.copyto(original, copy[ZONE:-ZONE], where=changed)

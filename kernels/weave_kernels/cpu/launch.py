@@ -110,7 +110,7 @@ class Kernel:
     """Made from `body(share, *arguments)`, whose annotations give the arguments' types.
 
     These may be int, bool, float, `Pointer` or `Tensor`, and named tuples of those. A pointer is given as a float32
-    tensor on the CPU, an `Address` in one, or None.
+    tensor on the CPU, an `Address` in one, or None. That of a `Map` may be a bfloat16 tensor.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:

@@ -1,17 +1,21 @@
 """How every node reads its two levels: the neighbour resized to its own, a weight for each, and their gradients."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from numba import float32
 from torch import Tensor
 
 from weave_kernels.cpu.launch import Share, kernel
-from weave_kernels.cpu.matrices import Matrix, copy_rows
+from weave_kernels.cpu.maps import Map, from_pixel, read, read_pixels, writing
+from weave_kernels.cpu.matrices import Matrix
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, Vector, if_at_least, inline, load, splat, subroutine
+from weave_kernels.cpu.simd import LANES, Pointer, Vector, if_at_least, inline, splat, subroutine
 from weave_kernels.cpu.tiles import add_some, load_some, store_some
-from weave_kernels.interface import WEIGHT_SUM_EPSILON
+from weave_kernels.interface import WEIGHT_SUM_EPSILON, NodeInputs, Weave2Inputs
 
 
 class Levels(NamedTuple):
@@ -23,11 +27,13 @@ class Levels(NamedTuple):
     pools: bool
     resizes: bool
     weighted: bool
+    rounds: bool  # The layers' products may round their factors to bfloat16.
 
     @classmethod
-    def of(cls, own: Tensor, neighbour: Tensor, pools: bool, weighted: bool) -> "Levels":
-        (_, channels, height, width), (_, _, rows, columns) = own.shape, neighbour.shape
-        return cls(height, width, rows, columns, channels, pools, pools or (rows, columns) != (height, width), weighted)
+    def of(cls, inputs: NodeInputs | Weave2Inputs) -> "Levels":
+        (_, channels, height, width), (_, _, rows, columns) = inputs.own.shape, inputs.neighbour.shape
+        resizes, rounds = inputs.pools or (rows, columns) != (height, width), inputs.dtype is torch.bfloat16
+        return cls(height, width, rows, columns, channels, inputs.pools, resizes, inputs.sizes.weighted, rounds)
 
 
 @subroutine
@@ -82,23 +88,22 @@ def _window(levels: Levels, y: int, x: int) -> tuple[int, int]:
 
 
 @inline
-def _tap(levels: Levels, image: Pointer, y: int, x: int, channel: int) -> tuple[Vector, int]:
+def _tap(levels: Levels, image: Map, y: int, x: int, channel: int) -> tuple[Vector, int]:
     """The value and its offset; in the padding, zeros and -1."""
     if (y < 0) | (y >= levels.neighbour_height) | (x < 0) | (x >= levels.neighbour_width):
         return splat(0.0), -1
-    offset = (y * levels.neighbour_width + x) * levels.channels + channel
-    return load_some(image, offset, levels.channels - channel), offset
+    pixel = y * levels.neighbour_width + x
+    return read(image, pixel, channel), pixel * levels.channels + channel
 
 
 @inline
-def _maximum(levels: Levels, image: Pointer, top: int, left: int, channel: int) -> Vector:
+def _maximum(levels: Levels, image: Map, top: int, left: int, channel: int) -> Vector:
     highest, nans = splat(-math.inf), splat(0.0)
-    pitch = levels.neighbour_width * levels.channels
     is_inside = (top >= 0) & (top + 3 <= levels.neighbour_height) & (left >= 0) & (left + 3 <= levels.neighbour_width)
-    if is_inside & (channel + LANES <= levels.channels):
-        corner = image + (top * pitch + left * levels.channels + channel)
-        for line in range(0, 3 * pitch, pitch):
-            a, b, c = load(corner, line), load(corner, line + levels.channels), load(corner, line + 2 * levels.channels)
+    if is_inside:
+        for line in range(top, top + 3):
+            pixel = line * levels.neighbour_width + left
+            a, b, c = read(image, pixel, channel), read(image, pixel + 1, channel), read(image, pixel + 2, channel)
             highest, nans = max(highest, max(max(a, b), c)), nans + min(abs(a) + abs(b) + abs(c), 0.0)
         return highest + nans
     for tap in range(9):
@@ -108,20 +113,20 @@ def _maximum(levels: Levels, image: Pointer, top: int, left: int, channel: int) 
 
 
 @inline
-def _image_size(levels: Levels) -> int:
-    return levels.neighbour_height * levels.neighbour_width * levels.channels
+def _first_pixel(levels: Levels, image: int) -> int:
+    return image * levels.neighbour_height * levels.neighbour_width
 
 
 @subroutine
-def read_neighbour(target: Matrix, levels: Levels, neighbour: Pointer, first: int, count: int) -> None:
+def read_neighbour(target: Matrix, levels: Levels, neighbour: Map, first: int, count: int) -> None:
     """Pixels `first` to `first + count`, into padded rows."""
     if not levels.resizes:
-        copy_rows(target, Matrix(neighbour + first * levels.channels, levels.channels), count, levels.channels)
+        read_pixels(target, neighbour, first, count)
         return
     row, x = divmod(first, levels.width)
     batch, y = divmod(row, levels.height)
     for index in range(count):
-        image, out = neighbour + batch * _image_size(levels), target.data + index * target.pitch
+        image, out = from_pixel(neighbour, _first_pixel(levels, batch)), target.data + index * target.pitch
         if levels.pools:
             top, left = _window(levels, y, x)
             for channel in range(0, levels.channels, LANES):
@@ -130,8 +135,8 @@ def read_neighbour(target: Matrix, levels: Levels, neighbour: Pointer, first: in
             corners = _corners(levels, y, x)
             for channel in range(0, levels.channels, LANES):
                 total = splat(0.0)
-                for pixel, weight in corners:
-                    total += weight * load_some(image, pixel * levels.channels + channel, levels.channels - channel)
+                for pixel, part in corners:
+                    total += part * read(image, pixel, channel)
                 out[channel] = total
         x += 1
         if x == levels.width:
@@ -152,12 +157,13 @@ def _clear_ahead(levels: Levels, dimage: Pointer, y: int, start: int) -> int:
 
 
 @kernel
-def resize_back(share: Share, levels: Levels, neighbour: Pointer, dresized: Pointer, dneighbour: Pointer) -> None:
+def resize_back(share: Share, levels: Levels, neighbour: Map, dresized: Pointer, dneighbour: Pointer) -> None:
     """An item is a whole image, so that no two workers add to one pixel."""
     cleared = 0
     for row in range(share.first * levels.height, share.stop * levels.height):
         batch, y = divmod(row, levels.height)
-        image, dimage = neighbour + batch * _image_size(levels), dneighbour + batch * _image_size(levels)
+        first = _first_pixel(levels, batch)
+        image, dimage = from_pixel(neighbour, first), dneighbour + first * levels.channels
         cleared = _clear_ahead(levels, dimage, y, cleared if y else 0)
         for x in range(levels.width):
             corners, (top, left) = _corners(levels, y, x), _window(levels, y, x)
@@ -165,8 +171,8 @@ def resize_back(share: Share, levels: Levels, neighbour: Pointer, dresized: Poin
                 count = levels.channels - channel
                 d = load_some(dresized, (row * levels.width + x) * levels.channels + channel, count)
                 if not levels.pools:
-                    for pixel, weight in corners:
-                        add_some(dimage, pixel * levels.channels + channel, count, weight * d)
+                    for pixel, part in corners:
+                        add_some(dimage, pixel * levels.channels + channel, count, part * d)
                     continue
                 highest = _maximum(levels, image, top, left, channel)
                 for tap in range(9):  # The first of equal maxima takes it all, as in PyTorch.
@@ -174,3 +180,14 @@ def resize_back(share: Share, levels: Levels, neighbour: Pointer, dresized: Poin
                     if offset >= 0:
                         add_some(dimage, offset, count, if_at_least(value, highest, d, splat(0.0)))
                     d = if_at_least(value, highest, splat(0.0), d)
+
+
+@contextmanager
+def gradients_of_maps(
+    levels: Levels, neighbour: Map, down: Tensor, dneighbour: Tensor, scratch: Pointer
+) -> Iterator[tuple[Map, Map]]:
+    """Where a kernel is to write the gradients of its own level and, in `scratch`, of the resized neighbour."""
+    with writing(down) as own, writing(dneighbour, (torch.float32,)) as other:
+        yield Map.of(own), Map(scratch, 0, levels.channels, False) if levels.resizes else Map.of(other)
+        if levels.resizes:
+            resize_back(len(down), levels, neighbour, scratch, other)

@@ -1,6 +1,6 @@
-"""Small matrices whose rows are padded with zeros to whole vectors: copies, products and sums."""
+"""Small matrices whose rows are padded with zeros to whole vectors: copies and sums."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,7 +15,6 @@ from weave_kernels.cpu.simd import (
     Vector,
     inline,
     load,
-    load_pair,
     prefetch,
     row_sums,
     subroutine,
@@ -144,69 +143,3 @@ def row_dots(dots: Pointer, x: Matrix, y: Matrix, rows: int, columns: int, facto
             lanes[row * LANES] = load(lanes, row * LANES) + get(x, row, column) * get(y, row, column)
     for row in range(0, rows, LANES):
         dots[row] = row_sums(lanes + row * LANES) * factor
-
-
-def _panel(read: Callable[..., Vector]) -> Callable[..., None]:
-    """The product for the columns that `read` loads, six rows at a time. The last row repeats, in place of a mask."""
-
-    @subroutine
-    def panel(out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int) -> None:
-        for r0 in range(0, rows, 6):
-            r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
-            r4, r5 = min(r0 + 4, rows - 1), min(r0 + 5, rows - 1)
-            s0, s1, s2 = (
-                read(start.data, r0 * start.pitch),
-                read(start.data, r1 * start.pitch),
-                read(start.data, r2 * start.pitch),
-            )
-            s3, s4, s5 = (
-                read(start.data, r3 * start.pitch),
-                read(start.data, r4 * start.pitch),
-                read(start.data, r5 * start.pitch),
-            )
-            for k in range(depth):
-                factor, column = read(b.data, k * b.pitch), a.data + k * a_step
-                s0, s1 = s0 + column[r0 * a.pitch] * factor, s1 + column[r1 * a.pitch] * factor
-                s2, s3 = s2 + column[r2 * a.pitch] * factor, s3 + column[r3 * a.pitch] * factor
-                s4, s5 = s4 + column[r4 * a.pitch] * factor, s5 + column[r5 * a.pitch] * factor
-            out.data[r0 * out.pitch], out.data[r1 * out.pitch], out.data[r2 * out.pitch] = s0, s1, s2
-            out.data[r3 * out.pitch], out.data[r4 * out.pitch], out.data[r5 * out.pitch] = s3, s4, s5
-
-    return panel
-
-
-_wide_panel, _narrow_panel = _panel(load_pair), _panel(load)
-
-
-@subroutine
-def _product(
-    out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, columns: int
-) -> None:
-    for column in range(0, columns, 2 * LANES):
-        if column + LANES < columns:
-            _wide_panel(right_of(out, column), right_of(start, column), a, a_step, right_of(b, column), rows, depth)
-        else:
-            _narrow_panel(right_of(out, column), right_of(start, column), a, a_step, right_of(b, column), rows, depth)
-
-
-@inline
-def multiply(out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int) -> None:
-    """out = start + a b, for all of b's columns. `a` needs no padding; a `start` of pitch 0 is one row for all."""
-    _product(out, start, a, 1, b, rows, depth, b.pitch)
-
-
-@inline
-def multiply_and_fetch(
-    out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, upcoming: tuple[Matrix, ...], first: int
-) -> None:
-    """Also asks for as many rows of `upcoming`, from `first`, a few at a time: most of a long burst is dropped."""
-    for row in range(0, rows, 6):
-        for x in upcoming:
-            fetch(x, first + row, 6)
-        multiply(below(out, row), below(start, row), below(a, row), b, min(6, rows - row), depth)
-
-
-@inline
-def add_outer_products(total: Matrix, a: Matrix, b: Matrix, rows: int, a_columns: int) -> None:
-    """total += a^T b: the gradient of a weight."""
-    _product(total, total, Matrix(a.data, 1), a.pitch, b, a_columns, rows, total.pitch)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from weave_kernels.cpu import guards
 from weave_kernels.cpu.launch import Faults, Kernel, recording
-from weave_kernels.cpu.memory import FLOAT, floats, prefer_huge_pages, workspace
+from weave_kernels.cpu.maps import readable, writing
+from weave_kernels.cpu.memory import FLOAT, floats, workspace
 from weave_kernels.cpu.simd import FLOATS_PER_LINE
 from weave_kernels.interface import round_up
 
@@ -52,36 +53,44 @@ class _Plan:
             each.run(words[offset:], faults)
 
 
+def prepared(inputs: Any) -> Any:
+    """A node's inputs as both passes take them: float32 tables, readable maps, and the `dtype` of its products."""
+    weights, running = inputs.weights, inputs.running
+    return inputs._replace(
+        own=readable(inputs.own),
+        neighbour=readable(inputs.neighbour),
+        weights=weights._make(floats(weights)),
+        running=running._make(floats(running)),
+        dtype=inputs.dtype if weights[-1].dtype is torch.float32 else torch.float32,  # Only autocast rounds them.
+    )
+
+
 def planned(forward: Forward) -> Forward:
-    """`forward` gets float32 tensors. Where nothing is kept, it may do nothing but make buffers and launch kernels."""
+    """`forward` gets `prepared` inputs. Where nothing is kept, it may only make buffers and launch kernels."""
     plans: dict[Hashable, _Plan] = {}
 
-    def call(inputs: Any, given: Sequence[Tensor], moments: Tensor, kept: Tensor) -> None:
+    def record(inputs: Any, given: Sequence[Tensor], moments: Tensor, kept: Tensor) -> _Plan:
+        given = [x.detach() for x in given]  # One tensor that is given twice becomes two.
         (out, own, neighbour, *tables), count = given, len(inputs.weights)
         weights, running = inputs.weights._make(tables[:count]), inputs.running._make(tables[count:])
-        forward(inputs._replace(own=own, neighbour=neighbour, weights=weights, running=running), out, moments, kept)
+        inputs = inputs._replace(own=own, neighbour=neighbour, weights=weights, running=running)
+        with recording() as launches:
+            forward(inputs, out, moments, kept)
+        return _Plan(launches, given)
 
-    def plan_for(inputs: Any, given: Sequence[Tensor], moments: Tensor, kept: Tensor) -> _Plan:
-        key = (inputs.own.shape, inputs.neighbour.shape, inputs.sizes, inputs[4:], torch.get_num_threads())
+    def replay(inputs: Any, out: Tensor, moments: Tensor, kept: Tensor) -> None:
+        own, neighbour = inputs[:2]
+        given, maps = [out, own, neighbour, *inputs.weights, *inputs.running], (own.shape, neighbour.shape)
+        key = (maps, out.dtype, own.dtype, neighbour.dtype, inputs.sizes, inputs[4:], torch.get_num_threads())
         if (plan := plans.get(key)) is None:
-            given = [x.detach() for x in given]  # One tensor that is given twice becomes two.
-            with recording() as launches:
-                call(inputs, given, moments, kept)
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            plan = plans[key] = _Plan(launches, given)
-        return plan
+            plan = plans[key] = record(inputs, given, moments, kept)
+        plan.run(given)
 
     @wraps(forward)
     def run(inputs: Any, out: Tensor, moments: Tensor, kept: Tensor) -> None:
-        result = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
-        prefer_huge_pages(result)
-        given = floats((result, inputs.own, inputs.neighbour, *inputs.weights, *inputs.running))
-        if inputs.kept or guards.ENABLED:
-            call(inputs, given, moments, kept)
-        else:
-            plan_for(inputs, given, moments, kept).run(given)
-        if result is not out:
-            out.copy_(result)
+        with writing(out) as result:
+            (forward if inputs.kept or guards.ENABLED else replay)(prepared(inputs), result, moments, kept)
 
     return run

@@ -19,7 +19,8 @@ Vector: TypeAlias = Any
 Quad: TypeAlias = Any
 Pointer: TypeAlias = Any
 
-LANES = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else 8
+FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in FEATURES else 8
 QUAD = 4 * LANES
 FLOATS_PER_LINE = 16
 
@@ -89,7 +90,7 @@ def instruction(result: Any, *parameters: type) -> Callable[[Callable[..., Any]]
     return register
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     order = list(lanes)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(order)), order))
 
@@ -97,7 +98,7 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any
 def _widen(builder: Any, x: Any, lanes: int) -> Any:
     if not isinstance(x.type, ir.VectorType):
         x = builder.insert_element(ir.Constant(ir.VectorType(x.type, 1), None), x, INT32(0))
-    return x if x.type.count == lanes else _shuffle(builder, x, x, (lane % x.type.count for lane in range(lanes)))
+    return x if x.type.count == lanes else shuffle(builder, x, x, (lane % x.type.count for lane in range(lanes)))
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -157,10 +158,10 @@ def times_power_of_two(builder: Any, x: Any, exponent: Any) -> Any:
     """AVX-512 only. An infinite exponent gives 0 or infinity, even where `x` is NaN."""
     every_lane, current_rounding, parts = ir.IntType(16)(-1), INT32(4), []
     for start in range(0, x.type.count, LANES):
-        a, b = (_shuffle(builder, each, each, range(start, start + LANES)) for each in (x, exponent))
+        a, b = (shuffle(builder, each, each, range(start, start + LANES)) for each in (x, exponent))
         parts.append(call(builder, "llvm.x86.avx512.mask.scalef.ps.512", a.type, a, b, a, every_lane, current_rounding))
     while len(parts) > 1:
-        parts = [_join(builder, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        parts = [join(builder, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
@@ -199,22 +200,30 @@ def _lanes_below(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", lanes, _widen(builder, builder.trunc(count, INT32), LANES))
 
 
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}.p0"
+
+
+def masked_load(builder: Any, address: Any, count: Any) -> Any:
+    kind, lanes = address.type.pointee, _lanes_below(builder, count)
+    return call(builder, f"llvm.masked.load.{_suffix(kind)}", kind, address, INT32(2), lanes, kind(None))
+
+
+def masked_store(builder: Any, address: Any, count: Any, x: Any) -> None:
+    lanes = _lanes_below(builder, count)
+    call(builder, f"llvm.masked.store.{_suffix(x.type)}", ir.VoidType(), x, address, INT32(2), lanes)
+
+
 @instruction(vector_type, PointerType, types.Integer, types.Integer)
 def load_masked(builder: Any, pointer: Any, offset: Any, count: Any) -> Any:
     """The first `count` lanes, and zeros for the rest, whose memory is not touched."""
     kind = ir.VectorType(_FLOAT, LANES)
-    address = builder.bitcast(_at(builder, pointer, offset), kind.as_pointer())
-    return call(
-        builder, f"llvm.masked.load.v{LANES}f32.p0", kind, address, INT32(4), _lanes_below(builder, count), kind(None)
-    )
+    return masked_load(builder, builder.bitcast(_at(builder, pointer, offset), kind.as_pointer()), count)
 
 
 @instruction(types.none, PointerType, types.Integer, types.Integer, VectorType)
 def store_masked(builder: Any, pointer: Any, offset: Any, count: Any, x: Any) -> None:
-    address = builder.bitcast(_at(builder, pointer, offset), x.type.as_pointer())
-    call(
-        builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), x, address, INT32(4), _lanes_below(builder, count)
-    )
+    masked_store(builder, builder.bitcast(_at(builder, pointer, offset), x.type.as_pointer()), count, x)
 
 
 @instruction(quad_type, PointerType, types.Integer)
@@ -242,8 +251,8 @@ def splat_quad(builder: Any, x: Any) -> Any:
     return _widen(builder, x, QUAD)
 
 
-def _join(builder: Any, first: Any, second: Any) -> Any:
-    return _shuffle(builder, first, second, range(2 * first.type.count))
+def join(builder: Any, first: Any, second: Any) -> Any:
+    return shuffle(builder, first, second, range(2 * first.type.count))
 
 
 @instruction(quad_type, PointerType, types.Integer)
@@ -251,20 +260,20 @@ def spread(builder: Any, pointer: Any, offset: Any) -> Any:
     """Four consecutive floats, each filling one vector of a quad."""
     start = _at(builder, pointer, offset)
     a, b, c, d = (_widen(builder, builder.load(_at(builder, start, index)), LANES) for index in range(4))
-    return _join(builder, _join(builder, a, b), _join(builder, c, d))
+    return join(builder, join(builder, a, b), join(builder, c, d))
 
 
 @instruction(vector_type, VectorType, VectorType, VectorType)
 def add_products(builder: Any, total: Any, x: Any, y: Any) -> Any:
     """`total` plus the four vectors of the product of two quads."""
     for start in range(0, QUAD, LANES):
-        factors = (_shuffle(builder, quad, quad, range(start, start + LANES)) for quad in (x, y))
+        factors = (shuffle(builder, quad, quad, range(start, start + LANES)) for quad in (x, y))
         total = builder.fadd(total, builder.fmul(*factors, flags=["contract"]), flags=["contract"])
     return total
 
 
 def _even_and_odd(builder: Any, first: Any, second: Any) -> list[Any]:
-    return [_shuffle(builder, first, second, range(parity, 2 * LANES, 2)) for parity in (0, 1)]
+    return [shuffle(builder, first, second, range(parity, 2 * LANES, 2)) for parity in (0, 1)]
 
 
 def _reduce_rows(builder: Any, block: Any, combine: Callable[..., Any]) -> Any:

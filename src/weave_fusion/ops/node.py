@@ -69,6 +69,6 @@ node = Operator(
     lambda inputs: checked(inputs, lambda own, sizes: kept_floats(own, sizes, inputs.gpu.storage)),
     lambda inputs: allocate_outputs(inputs, normalised=3 * inputs.weights.skip.shape[1]),
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, inputs: empty_map(x, x.dtype if inputs.gpu.storage else torch.float32),
+    allocate_gradient=lambda x, _: empty_map(x, x.dtype),
     saved=2,
 )

@@ -1,6 +1,5 @@
 """A whole WMF2 node as one PyTorch operator."""
 
-import torch
 from torch import Tensor
 
 from weave_fusion.ops.node import allocate_outputs, checked, empty_map
@@ -43,6 +42,6 @@ weave2 = Operator(
     _check,
     _allocate,
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, inputs: empty_map(x, x.dtype if inputs.gpu.storage else torch.float32),
+    allocate_gradient=lambda x, _: empty_map(x, x.dtype),
     saved=2,
 )

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from weave_kernels.cpu import scan
 from weave_kernels.cpu.arguments import packed
-from weave_kernels.cpu.levels import resize_back
+from weave_kernels.cpu.levels import gradients_of_maps
+from weave_kernels.cpu.maps import Map, from_pixel
 from weave_kernels.cpu.matrices import right_of
-from weave_kernels.cpu.memory import Address, blank_terms, empty, prefer_huge_pages
+from weave_kernels.cpu.memory import blank_terms, empty
 from weave_kernels.cpu.moments import settle
 from weave_kernels.cpu.node import entry, finish, projection
 from weave_kernels.cpu.node.call import Call, Images
 from weave_kernels.cpu.node.description import Partials
-from weave_kernels.cpu.plans import planned
+from weave_kernels.cpu.plans import planned, prepared
 from weave_kernels.interface import NodeInputs, NodeWeights
 
 
@@ -30,16 +31,16 @@ def node_forward(inputs: NodeInputs, out: Tensor, moments: Tensor, kept: Tensor)
     for part in call.parts:
         items, described = call.project(part)
         scan.run_forward(items, described, described.delta, last_states, True)
-        rows = Address(out, part.first * out[0].numel())
+        rows = from_pixel(Map.of(out), part.first * node.height * node.width)
         finish.finish(part.tiles, part.node, part.kept, y, rows, keeps, True, not inputs.measures)
     if inputs.measures:
         tallies = right_of(node.tallies, 2 * node.pitch)
         settle(1, tallies, call.workers, node.scanned, node.moments.out_mean, node.moments.out_variance)
-        finish.finish(batch.tiles, batch.node, batch.kept, y, out, keeps, False, True)
+        finish.finish(batch.tiles, batch.node, batch.kept, y, Map.of(out), keeps, False, True)
 
 
 def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tensor, gradients: Sequence[Tensor]) -> None:
-    call, (down, dneighbour, dweights) = Call(inputs, moments, kept, is_backward=True), gradients
+    call, (down, dneighbour, dweights) = Call(prepared(inputs), moments, kept, is_backward=True), gradients
     node, batch, work = call.node, call.batch, call.layout.work
     terms, places = blank_terms(inputs.weights, len(call.parts) * call.workers)
     share = 1 / (node.batch * call.tokens_per_image) if inputs.measures else 0.0
@@ -48,7 +49,7 @@ def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tenso
     dlast = torch.zeros_like(per_image[0][: call.layout.images])
     dout = dout.contiguous(memory_format=torch.channels_last)
 
-    finish.mix_back(batch.tiles, batch.node, batch.kept, dout.float(), work["dnormed"], partials)
+    finish.mix_back(batch.tiles, batch.node, batch.kept, Map.of(dout), work["dnormed"], partials)
     for index, part in enumerate(call.parts):
         own = partials._replace(first=index * call.workers)
         dnormed, dentered = (call.rows_from(part.first, work[name]) for name in ("dnormed", "dentered"))
@@ -57,14 +58,9 @@ def node_backward(inputs: NodeInputs, moments: Tensor, kept: Tensor, dout: Tenso
         dconv = work["dy"]  # The scan has read it.
         projection.project_back(part.segments, part.node, call.layout.projected, work["du"], work["dBC"], dconv, own)
         projection.convolve_back(part.segments, part.node, part.kept, dconv, dentered, own)
-    dresized = work["dresized"].data if node.levels.resizes else dneighbour
-    prefer_huge_pages(down, dneighbour)
-    entry.enter_back(
-        batch.tiles, batch.node, batch.kept, call.own, call.neighbour, work["dentered"], work["dnormed"],
-        down, dresized, partials,
-    )  # fmt: skip
-    if node.levels.resizes:
-        resize_back(node.batch, node.levels, call.neighbour, dresized, dneighbour)
+    with gradients_of_maps(node.levels, call.neighbour, down, dneighbour, work["dresized"].data) as written:
+        given = call.own, call.neighbour, work["dentered"], work["dnormed"]
+        entry.enter_back(batch.tiles, batch.node, batch.kept, *given, *written, partials)
 
     totals = NodeWeights(*torch.sum(terms, 0, out=dweights).split_with_sizes([x.numel() for x in inputs.weights]))
     for total, each in zip((totals.A_log, totals.skip, totals.dt_bias), per_image, strict=True):

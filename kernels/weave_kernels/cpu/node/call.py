@@ -10,15 +10,15 @@ from weave_kernels.cpu.arguments import packed
 from weave_kernels.cpu.depthwise import count_segments
 from weave_kernels.cpu.launch import ceil_div, round_up
 from weave_kernels.cpu.levels import Levels
+from weave_kernels.cpu.maps import Map
 from weave_kernels.cpu.matrices import NOWHERE, Matrix, below
-from weave_kernels.cpu.memory import floats
 from weave_kernels.cpu.moments import blank_tallies
 from weave_kernels.cpu.node import projection
 from weave_kernels.cpu.node.description import PIXELS, Kept, Node
 from weave_kernels.cpu.node.layout import plan
 from weave_kernels.cpu.simd import LANES
 from weave_kernels.cpu.tiles import Strided
-from weave_kernels.interface import Moments, NodeInputs, NodeWeights
+from weave_kernels.interface import NodeInputs
 
 
 class Images(NamedTuple):
@@ -35,17 +35,17 @@ class Images(NamedTuple):
 class Call:
     def __init__(self, inputs: NodeInputs, moments: Tensor, kept: Tensor, is_backward: bool = False) -> None:
         (batch, _, height, width), sizes = inputs.own.shape, inputs.sizes
-        weights, pitch = NodeWeights(*floats(inputs.weights)), round_up(sizes.scanned, LANES)
+        weights, pitch = inputs.weights, round_up(sizes.scanned, LANES)
         self.workers, self.tokens_per_image = torch.get_num_threads(), 2 * height * width
         tallies = inputs.measures and not is_backward
         self.node = Node(
             batch=batch, height=height, width=width, channels=sizes.channels, scanned=sizes.scanned, scans=sizes.scans,
             states=sizes.states, rank=sizes.rank, pitch=pitch,
-            levels=Levels.of(inputs.own, inputs.neighbour, inputs.pools, sizes.weighted),
-            weights=packed(weights), moments=Moments(*floats(inputs.moments_in_use(moments))), epsilons=inputs.epsilons,
+            levels=Levels.of(inputs),
+            weights=packed(weights), moments=inputs.moments_in_use(moments), epsilons=inputs.epsilons,
             tallies=blank_tallies(self.workers, 3 * pitch) if tallies else NOWHERE,
         )  # fmt: skip
-        self.own, self.neighbour = floats((inputs.own, inputs.neighbour))
+        self.own, self.neighbour = Map.of(inputs.own), Map.of(inputs.neighbour)
         self.layout = plan(sizes, batch, height * width, kept, is_backward)
         self.batch, step = self._images(0, batch), self.layout.images
         self.parts = [self.batch] if step == batch else [self._images(first, step) for first in range(0, batch, step)]

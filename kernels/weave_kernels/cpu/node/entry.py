@@ -5,16 +5,14 @@ from typing import NamedTuple
 from weave_kernels.cpu.functions import silu, silu_slope
 from weave_kernels.cpu.launch import Share, kernel
 from weave_kernels.cpu.levels import input_weights, input_weights_back, read_neighbour
+from weave_kernels.cpu.maps import Map, lines_of, read_pixels, write_pixels
 from weave_kernels.cpu.matrices import (
     Matrix,
-    add_outer_products,
     below,
     blank,
     copy_rows,
     fetch,
     get,
-    multiply,
-    multiply_and_fetch,
     padded,
     put,
     right_of,
@@ -31,6 +29,13 @@ from weave_kernels.cpu.norms import (
     normalise_back,
     rescale_back,
     store_sums,
+)
+from weave_kernels.cpu.products import (
+    accumulate,
+    apply,
+    apply_and_fetch,
+    weight,
+    weight_gradient,
 )
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
@@ -57,9 +62,9 @@ def _every_other(x: Matrix, half: int) -> Matrix:
 
 
 @subroutine
-def _read(inputs: _Inputs, node: Node, own: Pointer, neighbour: Pointer, first: int, count: int) -> None:
+def _read(inputs: _Inputs, node: Node, own: Map, neighbour: Map, first: int, count: int) -> None:
     raw, channels = inputs.raw, node.channels
-    copy_rows(_every_other(raw, 0), Matrix(own + first * channels, channels), count, channels)
+    read_pixels(_every_other(raw, 0), own, first, count)
     read_neighbour(_every_other(raw, 1), node.levels, neighbour, first, count)
     if node.levels.weighted:
         own_weight, neighbour_weight = inputs.weights[0], inputs.weights[1]
@@ -72,41 +77,42 @@ def _read(inputs: _Inputs, node: Node, own: Pointer, neighbour: Pointer, first: 
 
 
 @kernel
-def enter(share: Share, node: Node, kept: Kept, own: Pointer, neighbour: Pointer) -> None:
+def enter(share: Share, node: Node, kept: Kept, own: Map, neighbour: Map) -> None:
     arena, scanned = share.arena, node.scanned
     inputs, nothing = _inputs(arena, node), Matrix(zeros(arena, node.pitch), 0)
-    content = transposed(arena, node.weights.in_proj, scanned, scanned)
-    gate = transposed(arena, node.weights.in_proj + scanned * scanned, scanned, scanned)
+    rounds, in_proj = node.levels.rounds, node.weights.in_proj
+    content = weight(arena, transposed(arena, in_proj, scanned, scanned), scanned, rounds)
+    gate = weight(arena, transposed(arena, in_proj + scanned * scanned, scanned, scanned), scanned, rounds)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
         for upcoming in (kept.entered, kept.passed):
             fetch(upcoming, 2 * first + TOKENS, TOKENS)
-        fetch(Matrix(own, node.channels), first + count, count)
+        fetch(lines_of(own), first + count, count)
         _read(inputs, node, own, neighbour, first, count)
         entered = below(kept.entered, 2 * first)
-        multiply(entered, nothing, inputs.normed, content, 2 * count, scanned)
-        multiply(right_of(entered, node.pitch), nothing, inputs.normed, gate, 2 * count, scanned)
+        apply(entered, nothing, inputs.normed, content, 2 * count)
+        apply(right_of(entered, node.pitch), nothing, inputs.normed, gate, 2 * count)
         if node.tallies.pitch:
             tally(node.tallies, share.worker, entered, 2 * count)
         copy_rows(below(kept.passed, 2 * first), right_of(inputs.normed, scanned), 2 * count, node.channels - scanned)
 
 
 @subroutine
-def _weigh_back(d: Matrix, raw: Matrix, count: int, weight: float, dweight: Pointer) -> None:
+def _weigh_back(d: Matrix, raw: Matrix, count: int, gain: float, dweight: Pointer) -> None:
     total = splat(0.0)
     for column in range(0, raw.pitch // 2, LANES):
         for row in range(count):
             x = get(raw, row, column)
-            dweighted = get(d, row, column) * silu_slope(x * weight)
+            dweighted = get(d, row, column) * silu_slope(x * gain)
             total += dweighted * x
-            put(d, row, column, dweighted * weight)
+            put(d, row, column, dweighted * gain)
     dweight[0] = load(dweight, 0) + total
 
 
 @kernel
 def enter_back(
-    share: Share, node: Node, kept: Kept, own: Pointer, neighbour: Pointer, dentered: Matrix, dnormed: Matrix,
-    down: Pointer, dresized: Pointer, partials: Partials,
+    share: Share, node: Node, kept: Kept, own: Map, neighbour: Map, dentered: Matrix, dnormed: Matrix,
+    down: Map, dresized: Map, partials: Partials,
 ) -> None:  # fmt: skip
     """`dentered` is the gradient after BatchNorm. Of `dnormed`, only the passed channels are read."""
     arena, scanned, channels, mine, of = (
@@ -125,9 +131,13 @@ def enter_back(
             partials.rows,
             partials.stride,
         )
-    weight, dweight = padded(arena, node.weights.in_proj, 2 * scanned, scanned), blank(arena, 2 * scanned, scanned)
+    in_proj, total = padded(arena, node.weights.in_proj, 2 * scanned, scanned), blank(arena, 2 * scanned, scanned)
+    rounds = node.levels.rounds
+    halves = weight(arena, in_proj, scanned, rounds), weight(arena, below(in_proj, scanned), scanned, rounds)
+    dcontent = weight_gradient(arena, total, scanned, rounds)
+    dhalves = dcontent, weight_gradient(arena, below(total, scanned), scanned, rounds)
     d, dhalf, dinput_weights = blank(arena, TOKENS, channels), blank(arena, TOKENS, scanned), zeros(arena, 2 * LANES)
-    nothing, own_by_token = Matrix(zeros(arena, node.pitch), 0), Matrix(own, channels // 2)
+    nothing, own_by_token = Matrix(zeros(arena, node.pitch), 0), lines_of(own, 2)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
         _read(inputs, node, own, neighbour, first, count)
@@ -141,10 +151,9 @@ def enter_back(
                 norms[half],
                 partials.share,
             )
-            add_outer_products(below(dweight, half * scanned), dhalf, inputs.normed, 2 * count, scanned)
-            read = (kept.entered, own_by_token) if half else (dentered, dnormed)
-            start, part = d if half else nothing, below(weight, half * scanned)
-            multiply_and_fetch(d, start, dhalf, part, 2 * count, scanned, read, 2 * first + TOKENS)
+            accumulate(dhalves[half], dhalf, inputs.normed, 2 * count)
+            upcoming = (kept.entered, own_by_token) if half else (dentered, dnormed)
+            apply_and_fetch(d, d if half else nothing, dhalf, halves[half], 2 * count, upcoming, 2 * first + TOKENS)
         copy_rows(right_of(d, scanned), right_of(below(dnormed, 2 * first), scanned), 2 * count, channels - scanned)
         normalise_back(d, 2 * count, inputs.norm)
         for half, target in enumerate((down, dresized)):
@@ -156,8 +165,8 @@ def enter_back(
                     inputs.weights[half],
                     dinput_weights + half * LANES,
                 )
-            unpad(target + first * channels, _every_other(d, half), count, channels)
-    unpad(of.in_proj + mine, dweight, 2 * scanned, scanned)
+            write_pixels(target, first, _every_other(d, half), count)
+    unpad(of.in_proj + mine, total, 2 * scanned, scanned)
     store_sums(of.norm_gain + mine, of.norm_shift + mine, inputs.norm.sums, channels)
     if node.levels.weighted:
         input_weights_back(of.input_weights + mine, node.weights.input_weights, inputs.weights, dinput_weights)

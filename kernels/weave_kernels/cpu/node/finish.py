@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from weave_kernels.cpu.functions import gelu, gelu_slope, silu, silu_slope
 from weave_kernels.cpu.launch import Share, kernel
+from weave_kernels.cpu.maps import Map, lines_of, read_pixels, write_pixels
 from weave_kernels.cpu.matrices import (
     Matrix,
     add_column_sums,
-    add_outer_products,
     add_to,
     below,
     blank,
@@ -15,8 +15,6 @@ from weave_kernels.cpu.matrices import (
     fetch,
     get,
     in_pairs,
-    multiply,
-    multiply_and_fetch,
     padded,
     put,
     right_of,
@@ -46,6 +44,13 @@ from weave_kernels.cpu.norms import (
     rescale,
     rescale_back,
     store_sums,
+)
+from weave_kernels.cpu.products import (
+    accumulate,
+    apply,
+    apply_and_fetch,
+    weight,
+    weight_gradient,
 )
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, Pointer, subroutine
@@ -84,15 +89,12 @@ def _join(joined: Matrix, projected: Matrix, passed: Matrix, tokens: int, node: 
 
 @kernel
 def finish(
-    share: Share, node: Node, kept: Kept, scans: Matrix, out: Pointer, keeps: bool, gates: bool, mixes: bool
+    share: Share, node: Node, kept: Kept, scans: Matrix, out: Map, keeps: bool, gates: bool, mixes: bool
 ) -> None:
     """With the batch's own moments, `gates` and `mixes` are two launches, since the second needs all of the first."""
     arena, weights, scanned, channels = share.arena, node.weights, node.scanned, node.channels
-    gate, norm, out_proj = (
-        _gate(arena, node),
-        exit_norm(arena, node),
-        transposed(arena, weights.out_proj, scanned, scanned),
-    )
+    gate, norm, rounds = _gate(arena, node), exit_norm(arena, node), node.levels.rounds
+    out_proj = weight(arena, transposed(arena, weights.out_proj, scanned, scanned), scanned, rounds)
     y, projected = blank(arena, TOKENS, scanned), blank(arena, TOKENS, scanned)
     joined, mixed, result = (
         blank(arena, TOKENS, channels),
@@ -109,7 +111,7 @@ def finish(
             channels,
             channels,
         )
-    nothing = Matrix(zeros(arena, node.pitch), 0)
+    mixer, nothing = weight(arena, mix, 2 * joined.pitch, rounds), Matrix(zeros(arena, node.pitch), 0)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
         for upcoming in (
@@ -127,19 +129,19 @@ def finish(
                     for token in range(2 * count):
                         add_to(y, token, column, get(scans, 2 * first + token, k * node.pitch + column))
             _apply(gate, y, right_of(below(kept.entered, 2 * first), node.pitch), 2 * count)
-            multiply(projected, nothing, gate.gated, out_proj, 2 * count, scanned)
+            apply(projected, nothing, gate.gated, out_proj, 2 * count)
             if node.tallies.pitch:
                 tally(right_of(node.tallies, 2 * node.pitch), share.worker, projected, 2 * count)
         if mixes:
             _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
-            multiply(mixed, bias, in_pairs(joined), mix, count, 2 * joined.pitch)
+            apply(mixed, bias, in_pairs(joined), mixer, count)
             for index in range(0, count * mixed.pitch, LANES):
                 put(result, 0, index, gelu(get(mixed, 0, index)))
-            unpad(out + first * channels, result, count, channels)
+            write_pixels(out, first, result, count)
 
 
 @kernel
-def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matrix, partials: Partials) -> None:
+def mix_back(share: Share, node: Node, kept: Kept, dout: Map, djoined: Matrix, partials: Partials) -> None:
     arena, channels, mine, of = (
         share.arena,
         node.channels,
@@ -147,26 +149,23 @@ def mix_back(share: Share, node: Node, kept: Kept, dout: Pointer, djoined: Matri
         partials.of,
     )
     norm, joined, d = exit_norm(arena, node), blank(arena, TOKENS, channels), blank(arena, PIXELS, channels)
-    mix, dmix, dbias = (
-        padded(arena, node.weights.mix, 2 * channels, channels),
-        blank(arena, 2 * channels, channels),
-        blank(arena, 1, channels),
-    )
-    nothing = Matrix(zeros(arena, 2 * mix.pitch), 0)
+    rounds, dbias = node.levels.rounds, blank(arena, 1, channels)
+    mix = weight(arena, in_pairs(padded(arena, node.weights.mix, 2 * channels, channels)), channels, rounds)
+    total, nothing = blank(arena, 2 * channels, channels), Matrix(zeros(arena, mix.matrix.pitch), 0)
+    dmix = weight_gradient(arena, in_pairs(total), channels, rounds)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
-        copy_rows(d, Matrix(dout + first * channels, channels), count, channels)
+        read_pixels(d, dout, first, count)
         for index in range(0, count * d.pitch, LANES):
             put(d, 0, index, get(d, 0, index) * gelu_slope(get(kept.mixed, first, index)))
         projected = below(kept.projected, 2 * first)
         _join(joined, projected, below(kept.passed, 2 * first), 2 * count, node, norm)
         add_column_sums(dbias, d, count, channels)
-        add_outer_products(in_pairs(dmix), d, in_pairs(joined), count, channels)
-        read = (Matrix(dout, channels), kept.mixed, in_pairs(kept.projected), in_pairs(kept.passed))
-        target = in_pairs(below(djoined, 2 * first))
-        multiply_and_fetch(target, nothing, d, in_pairs(mix), count, channels, read, first + PIXELS)
+        accumulate(dmix, d, in_pairs(joined), count)
+        upcoming = (lines_of(dout), kept.mixed, in_pairs(kept.projected), in_pairs(kept.passed))
+        apply_and_fetch(in_pairs(below(djoined, 2 * first)), nothing, d, mix, count, upcoming, first + PIXELS)
         add_rescale_sums(below(djoined, 2 * first), projected, 2 * count, norm)
-    unpad(of.mix + mine, dmix, 2 * channels, channels)
+    unpad(of.mix + mine, total, 2 * channels, channels)
     unpad(of.mix_bias + mine, dbias, 1, channels)
     store_sums(of.out_bn_gain + mine, of.out_bn_shift + mine, norm.sums, node.scanned)
 
@@ -179,7 +178,8 @@ def gate_back(
     arena, scanned, mine, of = share.arena, node.scanned, own_row(partials, share.worker), partials.of
     gate, norm, dprojected = _gate(arena, node), exit_norm(arena, node), blank(arena, TOKENS, scanned)
     gather_sums(norm, of.out_bn_gain, of.out_bn_shift, partials.rows, partials.stride)
-    out_proj, dout_proj = padded(arena, node.weights.out_proj, scanned, scanned), blank(arena, scanned, scanned)
+    out_proj = weight(arena, padded(arena, node.weights.out_proj, scanned, scanned), scanned, node.levels.rounds)
+    dout_proj = weight_gradient(arena, blank(arena, scanned, scanned), scanned, node.levels.rounds)
     nothing = Matrix(zeros(arena, node.pitch), 0)
     for tile in range(share.first, share.stop):
         first, count = tile_of_pixels(node, tile)
@@ -191,9 +191,9 @@ def gate_back(
         )
         _apply(gate, below(kept.y, token), raw_z, tokens)
         rescale_back(dprojected, below(djoined, token), below(kept.projected, token), tokens, norm, partials.share)
-        add_outer_products(dout_proj, dprojected, gate.gated, tokens, scanned)
-        read = (kept.y, kept.entered, kept.projected)
-        multiply_and_fetch(d, nothing, dprojected, out_proj, tokens, scanned, read, token + TOKENS)
+        accumulate(dout_proj, dprojected, gate.gated, tokens)
+        upcoming = (kept.y, kept.entered, kept.projected)
+        apply_and_fetch(d, nothing, dprojected, out_proj, tokens, upcoming, token + TOKENS)
         for column in range(0, scanned, LANES):
             for row in range(tokens):
                 dgated, z = get(d, row, column), get(gate.z, row, column)
@@ -201,6 +201,6 @@ def gate_back(
                 put(d, row, column, dgated * silu(z))
         normalise_back(d, tokens, gate.norm)
         add_rescale_sums(dz, raw_z, tokens, gate.z_norm)
-    unpad(of.out_proj + mine, dout_proj, scanned, scanned)
+    unpad(of.out_proj + mine, dout_proj.total, scanned, scanned)
     store_sums(of.out_norm_gain + mine, of.out_norm_shift + mine, gate.norm.sums, scanned)
     store_sums(of.in_bn_gain + (mine + scanned), of.in_bn_shift + (mine + scanned), gate.z_norm.sums, scanned)

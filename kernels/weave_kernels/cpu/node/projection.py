@@ -21,15 +21,12 @@ from weave_kernels.cpu.launch import Share, kernel
 from weave_kernels.cpu.matrices import (
     Matrix,
     add_column_sums,
-    add_outer_products,
     add_rows,
     add_to,
     below,
     blank,
     copy_rows,
     get,
-    multiply,
-    multiply_and_fetch,
     padded,
     put,
     right_of,
@@ -38,6 +35,14 @@ from weave_kernels.cpu.matrices import (
 )
 from weave_kernels.cpu.node.description import Kept, Node, Partials, entry_norm, own_row
 from weave_kernels.cpu.norms import BatchNorm, add_rescale_sums, rescale, store_sums
+from weave_kernels.cpu.products import (
+    accumulate,
+    add_outer_products,
+    apply_and_fetch,
+    multiply,
+    weight,
+    weight_gradient,
+)
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, subroutine
 from weave_kernels.cpu.tiles import transpose
@@ -62,10 +67,11 @@ def project(share: Share, node: Node, kept: Kept, out: Projected) -> None:
     arena, weights, scanned, per_scan = share.arena, node.weights, node.scanned, node.rank + 2 * node.states
     norm, window = entry_norm(arena, node, 0), blank_window(arena, scanned)
     taps, bias = transposed(arena, weights.conv, scanned, 9), padded(arena, weights.conv_bias, 1, scanned)
-    token_proj = transposed(arena, weights.token_proj, node.scans * per_scan, scanned)
+    outputs, rounds = node.scans * per_scan, node.levels.rounds
+    token_proj = weight(arena, transposed(arena, weights.token_proj, outputs, scanned), scanned, rounds)
     dt_proj, nothing = (
         blank(arena, node.scans * node.rank, scanned),
-        Matrix(zeros(arena, node.pitch + token_proj.pitch), 0),
+        Matrix(zeros(arena, node.pitch + token_proj.matrix.pitch), 0),
     )
     for k in range(node.scans):
         transpose(
@@ -85,7 +91,7 @@ def project(share: Share, node: Node, kept: Kept, out: Projected) -> None:
         for index in range(0, at.tokens * node.pitch, LANES):
             put(u, 0, index, silu(get(conv, 0, index)))
         upcoming = (below(kept.entered, at.width), out.u, out.per_token, out.delta)
-        multiply_and_fetch(per_token, nothing, u, token_proj, at.tokens, scanned, upcoming, at.first + at.tokens)
+        apply_and_fetch(per_token, nothing, u, token_proj, at.tokens, upcoming, at.first + at.tokens)
         for k in range(node.scans):
             low_rank = right_of(per_token, k * per_scan)
             multiply(
@@ -104,11 +110,11 @@ def project_back(
     """
     arena, weights, scanned, rank, states = share.arena, node.weights, node.scanned, node.rank, node.states
     per_scan, mine, of = rank + 2 * states, own_row(partials, share.worker), partials.of
-    token_proj, dt_proj = (
-        padded(arena, weights.token_proj, node.scans * per_scan, scanned),
-        padded(arena, weights.dt_proj, node.scans * scanned, rank),
-    )
-    dtoken_proj, ddt_proj = blank(arena, node.scans * per_scan, scanned), blank(arena, node.scans * rank, scanned)
+    outputs, rounds = node.scans * per_scan, node.levels.rounds
+    token_proj = weight(arena, padded(arena, weights.token_proj, outputs, scanned), outputs, rounds)
+    dtoken_proj = weight_gradient(arena, blank(arena, outputs, scanned), outputs, rounds)
+    dt_proj = padded(arena, weights.dt_proj, node.scans * scanned, rank)
+    ddt_proj = blank(arena, node.scans * rank, scanned)
     dbias, nothing = blank(arena, 1, scanned), Matrix(zeros(arena, dt_proj.pitch), 0)
     dper_token = blank(arena, SEGMENT, node.scans * per_scan + dt_proj.pitch)
     for item in range(share.first, share.stop):
@@ -123,10 +129,10 @@ def project_back(
             copy_rows(right_of(dscan, rank), terms, at.tokens, 2 * states)
             for part in range(2 * node.scans * states, dBC.pitch, 2 * node.scans * states):
                 add_rows(right_of(dscan, rank), right_of(terms, part), at.tokens, 2 * states)
-        add_outer_products(dtoken_proj, dper_token, below(projected.u, at.first), at.tokens, node.scans * per_scan)
+        accumulate(dtoken_proj, dper_token, below(projected.u, at.first), at.tokens)
         d, dscanned = below(dconv, at.first), below(du, at.first)
-        read, later = (projected.delta, projected.per_token, projected.u, projected.conv, du, dBC), at.first + at.tokens
-        multiply_and_fetch(d, dscanned, dper_token, token_proj, at.tokens, node.scans * per_scan, read, later)
+        upcoming = (projected.delta, projected.per_token, projected.u, projected.conv, du, dBC)
+        apply_and_fetch(d, dscanned, dper_token, token_proj, at.tokens, upcoming, at.first + at.tokens)
         for column in range(0, scanned, LANES):
             for k in range(1, node.scans):
                 for token in range(at.tokens):
@@ -134,7 +140,7 @@ def project_back(
             for token in range(at.tokens):
                 put(d, token, column, get(d, token, column) * silu_slope(get(projected.conv, at.first + token, column)))
         add_column_sums(dbias, d, at.tokens, scanned)
-    unpad(of.token_proj + mine, dtoken_proj, node.scans * per_scan, scanned)
+    unpad(of.token_proj + mine, dtoken_proj.total, outputs, scanned)
     unpad(of.conv_bias + mine, dbias, 1, scanned)
     for k in range(node.scans):
         transpose(

@@ -5,14 +5,12 @@ from weave_kernels.cpu.functions import silu
 from weave_kernels.cpu.launch import Share, kernel
 from weave_kernels.cpu.matrices import (
     Matrix,
-    add_outer_products,
     add_to,
     below,
     blank,
     copy_rows,
     get,
     in_pairs,
-    multiply,
     padded,
     put,
     right_of,
@@ -20,6 +18,7 @@ from weave_kernels.cpu.matrices import (
     unpad,
 )
 from weave_kernels.cpu.norms import LayerNorm, layer_norm, normalise, normalise_back, store_sums
+from weave_kernels.cpu.products import accumulate, apply, weight, weight_gradient
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, Pointer, subroutine
 from weave_kernels.cpu.tiles import clear
@@ -53,14 +52,12 @@ def add_context(share: Share, node: Node, planes: Planes, rectified: Matrix) -> 
     """Completes `planes.summed`, and leaves its SiLU in `rectified`."""
     arena, channels, width = share.arena, node.levels.channels, node.levels.width
     (norm, normed, gated), context = _begin(arena, node), blank(arena, SEGMENT, channels)
-    out_proj, nothing = (
-        transposed(arena, node.weights.out_proj, channels, 2 * node.scanned),
-        Matrix(zeros(arena, context.pitch), 0),
-    )
+    depth, nothing = 2 * node.scanned, Matrix(zeros(arena, context.pitch), 0)
+    out_proj = weight(arena, transposed(arena, node.weights.out_proj, channels, depth), depth, node.levels.rounds)
     for item in range(share.first, share.stop):
         at = cells(node, item)
         _gate(gated, normed, norm, planes, 2 * at.first, 2 * at.tokens)
-        multiply(context, nothing, in_pairs(gated), out_proj, at.tokens, 2 * node.scanned)
+        apply(context, nothing, in_pairs(gated), out_proj, at.tokens)
         first, lines, count = pixels_of(node, at)
         for start in range(first, first + lines * width, width):
             for pixel in range(count):
@@ -75,10 +72,8 @@ def context_back(share: Share, node: Node, planes: Planes, dsummed: Matrix, dact
     """Fills the first columns of `dactivated`: the gradient of the scans' sum, in u's place, and that of the gate."""
     arena, channels, width, scanned = share.arena, node.levels.channels, node.levels.width, node.scanned
     (norm, normed, gated), dcontext = _begin(arena, node), blank(arena, SEGMENT, channels)
-    out_proj, dout_proj = (
-        padded(arena, node.weights.out_proj, channels, 2 * scanned),
-        blank(arena, channels, 2 * scanned),
-    )
+    out_proj = weight(arena, padded(arena, node.weights.out_proj, channels, 2 * scanned), channels, node.levels.rounds)
+    dout_proj = weight_gradient(arena, blank(arena, channels, 2 * scanned), channels, node.levels.rounds)
     d, nothing = blank(arena, 2 * SEGMENT, scanned), Matrix(zeros(arena, 2 * scanned), 0)
     for item in range(share.first, share.stop):
         at = cells(node, item)
@@ -89,8 +84,8 @@ def context_back(share: Share, node: Node, planes: Planes, dsummed: Matrix, dact
                 for column in range(0, channels, LANES):
                     add_to(dcontext, pixel >> 1, column, get(dsummed, start + pixel, column))
         _gate(gated, normed, norm, planes, 2 * at.first, tokens)
-        add_outer_products(dout_proj, dcontext, in_pairs(gated), at.tokens, channels)
-        multiply(in_pairs(d), nothing, dcontext, out_proj, at.tokens, channels)
+        accumulate(dout_proj, dcontext, in_pairs(gated), at.tokens)
+        apply(in_pairs(d), nothing, dcontext, out_proj, at.tokens)
         gate, out = right_of(below(planes.activated, 2 * at.first), scanned), below(dactivated, 2 * at.first)
         for token in range(tokens):
             for column in range(0, scanned, LANES):
@@ -99,5 +94,5 @@ def context_back(share: Share, node: Node, planes: Planes, dsummed: Matrix, dact
         normalise_back(d, tokens, norm)
         copy_rows(out, d, tokens, scanned)
     mine, of = share.worker * terms.stride, terms.of
-    unpad(of.out_proj + mine, dout_proj, channels, 2 * scanned)
+    unpad(of.out_proj + mine, dout_proj.total, channels, 2 * scanned)
     store_sums(of.norm_gain + mine, of.norm_shift + mine, norm.sums, scanned)

@@ -3,14 +3,12 @@
 from weave_kernels.cpu.depthwise import SEGMENT, add_tap_sums, blank_window, convolve, mirrored, read_window, segment
 from weave_kernels.cpu.functions import sigmoid
 from weave_kernels.cpu.launch import Share, kernel
+from weave_kernels.cpu.maps import Map, lines_of, read, read_pixels, write
 from weave_kernels.cpu.matrices import (
     Matrix,
-    add_outer_products,
     below,
     blank,
-    copy_rows,
     get,
-    multiply_and_fetch,
     padded,
     put,
     transposed,
@@ -26,9 +24,10 @@ from weave_kernels.cpu.norms import (
     rescale_back,
     store_sums,
 )
+from weave_kernels.cpu.products import accumulate, apply_and_fetch, weight, weight_gradient
 from weave_kernels.cpu.runtime import zeros
 from weave_kernels.cpu.simd import LANES, Pointer, subroutine
-from weave_kernels.cpu.tiles import load_some, store_some, transpose
+from weave_kernels.cpu.tiles import transpose
 from weave_kernels.cpu.weave2.description import Node, Planes, Terms
 
 
@@ -39,13 +38,11 @@ def _norm(arena: Pointer, node: Node) -> BatchNorm:
 
 
 @kernel
-def finish(share: Share, node: Node, planes: Planes, rectified: Matrix, tallies: Matrix, out: Pointer) -> None:
+def finish(share: Share, node: Node, planes: Planes, rectified: Matrix, tallies: Matrix, out: Map) -> None:
     """With the batch's own moments it is two launches: one with `tallies`, then one without `rectified`."""
     arena, channels = share.arena, node.levels.channels
-    taps, pointwise = (
-        transposed(arena, node.weights.depthwise, channels, 9),
-        transposed(arena, node.weights.pointwise, channels, channels),
-    )
+    taps, rounds = transposed(arena, node.weights.depthwise, channels, 9), node.levels.rounds
+    pointwise = weight(arena, transposed(arena, node.weights.pointwise, channels, channels), channels, rounds)
     norm, window, nothing = _norm(arena, node), blank_window(arena, channels), Matrix(zeros(arena, taps.pitch), 0)
     convolved = normed = blank(arena, SEGMENT, channels)
     mixed = blank(arena, SEGMENT, channels)
@@ -56,8 +53,8 @@ def finish(share: Share, node: Node, planes: Planes, rectified: Matrix, tallies:
         if rectified.pitch:
             read_window(window, rectified, at)
             convolve(convolved, window, taps, nothing, at.tokens)
-            read, later = (below(rectified, at.width), planes.summed, Matrix(out, channels)), at.first + at.tokens
-            multiply_and_fetch(mixed, nothing, convolved, pointwise, at.tokens, channels, read, later)
+            upcoming = (below(rectified, at.width), planes.summed, lines_of(out))
+            apply_and_fetch(mixed, nothing, convolved, pointwise, at.tokens, upcoming, at.first + at.tokens)
         if tallies.pitch:
             tally(tallies, share.worker, mixed, at.tokens)
             continue
@@ -65,42 +62,43 @@ def finish(share: Share, node: Node, planes: Planes, rectified: Matrix, tallies:
         for pixel in range(at.tokens):
             for column in range(0, channels, LANES):
                 total = get(planes.summed, at.first + pixel, column) + get(normed, pixel, column)
-                store_some(out, (at.first + pixel) * channels + column, channels - column, total)
+                write(out, at.first + pixel, column, total)
 
 
 @kernel
-def sum_for_norm(share: Share, node: Node, planes: Planes, dout: Matrix, terms: Terms) -> None:
+def sum_for_norm(share: Share, node: Node, planes: Planes, dout: Map, terms: Terms) -> None:
     channels, mine = node.levels.channels, share.worker * terms.stride
     norm, d = _norm(share.arena, node), blank(share.arena, SEGMENT, channels)
     for item in range(share.first, share.stop):
         at = segment(item, node.levels.height, node.levels.width)
-        copy_rows(d, below(dout, at.first), at.tokens, channels)
+        read_pixels(d, dout, at.first, at.tokens)
         add_rescale_sums(d, below(planes.mixed, at.first), at.tokens, norm)
     store_sums(terms.of.bn_gain + mine, terms.of.bn_shift + mine, norm.sums, channels)
 
 
 @kernel
 def mix_back(
-    share: Share, node: Node, planes: Planes, dout: Matrix, part: float, dconvolved: Matrix, terms: Terms
+    share: Share, node: Node, planes: Planes, dout: Map, part: float, dconvolved: Matrix, terms: Terms
 ) -> None:
     """`part` is one pixel's weight in the moments."""
     arena, channels = share.arena, node.levels.channels
     norm, d, nothing = _norm(arena, node), blank(arena, SEGMENT, channels), Matrix(zeros(arena, dconvolved.pitch), 0)
     gather_sums(norm, terms.of.bn_gain, terms.of.bn_shift, terms.workers, terms.stride)
-    pointwise, dpointwise = padded(arena, node.weights.pointwise, channels, channels), blank(arena, channels, channels)
+    pointwise = weight(arena, padded(arena, node.weights.pointwise, channels, channels), channels, node.levels.rounds)
+    dpointwise = weight_gradient(arena, blank(arena, channels, channels), channels, node.levels.rounds)
     for item in range(share.first, share.stop):
         at = segment(item, node.levels.height, node.levels.width)
-        copy_rows(d, below(dout, at.first), at.tokens, channels)
+        read_pixels(d, dout, at.first, at.tokens)
         rescale_back(d, d, below(planes.mixed, at.first), at.tokens, norm, part)
-        add_outer_products(dpointwise, d, below(planes.convolved, at.first), at.tokens, channels)
-        read, later = (dout, planes.mixed, planes.convolved), at.first + at.tokens
-        multiply_and_fetch(below(dconvolved, at.first), nothing, d, pointwise, at.tokens, channels, read, later)
-    unpad(terms.of.pointwise + share.worker * terms.stride, dpointwise, channels, channels)
+        accumulate(dpointwise, d, below(planes.convolved, at.first), at.tokens)
+        upcoming, later = (lines_of(dout), planes.mixed, planes.convolved), at.first + at.tokens
+        apply_and_fetch(below(dconvolved, at.first), nothing, d, pointwise, at.tokens, upcoming, later)
+    unpad(terms.of.pointwise + share.worker * terms.stride, dpointwise.total, channels, channels)
 
 
 @kernel
 def convolve_back(
-    share: Share, node: Node, planes: Planes, dout: Matrix, dconvolved: Matrix, dsummed: Matrix, terms: Terms
+    share: Share, node: Node, planes: Planes, dout: Map, dconvolved: Matrix, dsummed: Matrix, terms: Terms
 ) -> None:
     arena, channels = share.arena, node.levels.channels
     taps, dtaps = mirrored(transposed(arena, node.weights.depthwise, channels, 9)), blank(arena, 9, channels)
@@ -113,10 +111,7 @@ def convolve_back(
         for row in range(at.tokens):
             pixel = at.first + row
             for column in range(0, channels, LANES):
-                x, direct = (
-                    get(planes.summed, pixel, column),
-                    load_some(dout.data, pixel * channels + column, channels - column),
-                )
+                x, direct = get(planes.summed, pixel, column), read(dout, pixel, column)
                 gate = sigmoid(x)
                 put(rectified, row, column, x * gate)
                 put(dsummed, pixel, column, direct + get(d, row, column) * (gate + x * gate * (1.0 - gate)))

@@ -5,24 +5,24 @@ from weave_kernels.cpu.depthwise import SEGMENT
 from weave_kernels.cpu.functions import exp2, sigmoid, silu, silu_slope, softplus
 from weave_kernels.cpu.launch import Share, kernel
 from weave_kernels.cpu.levels import input_weights, input_weights_back, read_neighbour
+from weave_kernels.cpu.maps import Map, read, write
 from weave_kernels.cpu.matrices import (
     Matrix,
     add_column_sums,
-    add_outer_products,
     add_to,
     below,
     blank,
     get,
-    multiply,
     padded,
     put,
     right_of,
     transposed,
     unpad,
 )
+from weave_kernels.cpu.products import accumulate, apply, weight, weight_gradient
 from weave_kernels.cpu.runtime import zeros
-from weave_kernels.cpu.simd import LANES, Pointer, inline, load, splat, subroutine
-from weave_kernels.cpu.tiles import clear, load_some, store_some
+from weave_kernels.cpu.simd import LANES, inline, load, splat, subroutine
+from weave_kernels.cpu.tiles import clear
 from weave_kernels.cpu.weave2.description import Node, Planes, Terms, cells, pixels_of
 from weave_kernels.cpu.weave2.scan import ScanGradients
 
@@ -46,12 +46,12 @@ def _activate(activated: Matrix, projected: Matrix, tokens: int, node: Node) -> 
 
 
 @kernel
-def enter(share: Share, node: Node, planes: Planes, own: Pointer, neighbour: Pointer) -> None:
+def enter(share: Share, node: Node, planes: Planes, own: Map, neighbour: Map) -> None:
     arena, levels, channels, outputs = share.arena, node.levels, node.levels.channels, node.content + node.heads
     weights = input_weights(arena, levels, node.weights.input_weights)
     own_weight, neighbour_weight = splat(weights[0]), splat(weights[1])
     in_proj, bias = (
-        transposed(arena, node.weights.in_proj, outputs, channels),
+        weight(arena, transposed(arena, node.weights.in_proj, outputs, channels), channels, levels.rounds),
         padded(arena, node.weights.in_bias, 1, outputs),
     )
     resized, tokens = blank(arena, 2 * SEGMENT, channels), blank(arena, 2 * SEGMENT, channels)
@@ -67,12 +67,12 @@ def enter(share: Share, node: Node, planes: Planes, own: Pointer, neighbour: Poi
             for pixel in range(count):
                 part = splat(_share_of_cell(pixel, count, lines))
                 for column in range(0, channels, LANES):
-                    x1 = own_weight * load_some(own, (start + pixel) * channels + column, channels - column)
+                    x1 = own_weight * read(own, start + pixel, column)
                     x2 = neighbour_weight * get(resized, pixel, column)
                     put(planes.summed, start + pixel, column, x1 + x2)
                     add_to(tokens, pixel & -2, column, x1 * part)
                     add_to(tokens, pixel | 1, column, x2 * part)
-        multiply(projected, Matrix(bias.data, 0), tokens, in_proj, 2 * at.tokens, channels)
+        apply(projected, Matrix(bias.data, 0), tokens, in_proj, 2 * at.tokens)
         _activate(below(planes.activated, 2 * at.first), projected, 2 * at.tokens, node)
 
 
@@ -105,13 +105,14 @@ def _activate_back(d: Matrix, first: int, tokens: int, node: Node, planes: Plane
 
 @kernel
 def enter_back(
-    share: Share, node: Node, planes: Planes, own: Pointer, neighbour: Pointer, dsummed: Matrix, dactivated: Matrix,
-    scans: ScanGradients, down: Pointer, dresized: Pointer, terms: Terms,
+    share: Share, node: Node, planes: Planes, own: Map, neighbour: Map, dsummed: Matrix, dactivated: Matrix,
+    scans: ScanGradients, down: Map, dresized: Map, terms: Terms,
 ) -> None:  # fmt: skip
     arena, levels, channels, outputs = share.arena, node.levels, node.levels.channels, node.content + node.heads
     weights, dweights = input_weights(arena, levels, node.weights.input_weights), zeros(arena, 2 * LANES)
     own_weight, neighbour_weight = splat(weights[0]), splat(weights[1])
-    in_proj, din_proj = padded(arena, node.weights.in_proj, outputs, channels), blank(arena, outputs, channels)
+    in_proj = weight(arena, padded(arena, node.weights.in_proj, outputs, channels), outputs, levels.rounds)
+    din_proj = weight_gradient(arena, blank(arena, outputs, channels), outputs, levels.rounds)
     resized, dtokens = blank(arena, 2 * SEGMENT, channels), blank(arena, 2 * SEGMENT, channels)
     dbias, nothing = blank(arena, 1, outputs), Matrix(zeros(arena, dtokens.pitch), 0)
     for item in range(share.first, share.stop):
@@ -119,30 +120,24 @@ def enter_back(
         (first, lines, count), tokens, d = pixels_of(node, at), 2 * at.tokens, below(dactivated, 2 * at.first)
         _activate_back(d, 2 * at.first, tokens, node, planes, scans)
         add_column_sums(dbias, d, tokens, outputs)
-        add_outer_products(din_proj, d, below(planes.tokens, 2 * at.first), tokens, outputs)
-        multiply(dtokens, nothing, d, in_proj, tokens, outputs)
+        accumulate(din_proj, d, below(planes.tokens, 2 * at.first), tokens)
+        apply(dtokens, nothing, d, in_proj, tokens)
         for start in range(first, first + lines * levels.width, levels.width):
             read_neighbour(resized, levels, neighbour, start, count)
             own_terms = neighbour_terms = splat(0.0)
             for pixel in range(count):
                 part = splat(_share_of_cell(pixel, count, lines))
                 for column in range(0, channels, LANES):
-                    place, left, dsum = (
-                        (start + pixel) * channels + column,
-                        channels - column,
-                        get(dsummed, start + pixel, column),
-                    )
-                    d1, d2 = (
-                        dsum + get(dtokens, pixel & -2, column) * part,
-                        dsum + get(dtokens, pixel | 1, column) * part,
-                    )
-                    own_terms += d1 * load_some(own, place, left)
+                    dsum = get(dsummed, start + pixel, column)
+                    d1 = dsum + get(dtokens, pixel & -2, column) * part
+                    d2 = dsum + get(dtokens, pixel | 1, column) * part
+                    own_terms += d1 * read(own, start + pixel, column)
                     neighbour_terms += d2 * get(resized, pixel, column)
-                    store_some(down, place, left, d1 * own_weight)
-                    store_some(dresized, place, left, d2 * neighbour_weight)
+                    write(down, start + pixel, column, d1 * own_weight)
+                    write(dresized, start + pixel, column, d2 * neighbour_weight)
             dweights[0], dweights[LANES] = load(dweights, 0) + own_terms, load(dweights, LANES) + neighbour_terms
     mine, of = share.worker * terms.stride, terms.of
-    unpad(of.in_proj + mine, din_proj, outputs, channels)
+    unpad(of.in_proj + mine, din_proj.total, outputs, channels)
     unpad(of.in_bias + mine, dbias, 1, outputs)
     if levels.weighted:
         input_weights_back(of.input_weights + mine, node.weights.input_weights, weights, dweights)
