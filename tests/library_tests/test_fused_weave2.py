@@ -28,7 +28,9 @@ def token_by_token(u, dt, B, C):
 
 @pytest.mark.parametrize("backend", ["cpu", "portable", "reference"])
 @pytest.mark.parametrize("tokens", [1, 32, 45, 700])
-def test_the_scan_with_short_and_long_memories(backend, tokens):
+def test_the_scan_with_short_and_long_memories(backend, tokens, monkeypatch):
+    monkeypatch.setattr("weave_fusion.ops.two_way._RUN", 3)  # Then 700 tokens are folded into runs of chunks.
+
     def with_gradients(scan, dtype):
         inputs = [x.to(dtype).requires_grad_() for x in (u, dt, B, C)]
         return [y := scan(*inputs), *torch.autograd.grad(y, inputs, dy.to(dtype))]

@@ -34,7 +34,7 @@ def _add_product(total: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return total + x * y if is_exported() else total.addcmul(x, y)
 
 
-def _fold(x: Tensor, size: int) -> Tensor:
+def fold(x: Tensor, size: int) -> Tensor:
     """`[batch, rows, width]` to `[batch, runs, size * width]`. An export would take a single run for a fixed size."""
     batch, rows, width = x.shape
     runs = rows // size + 2
@@ -61,8 +61,8 @@ def states_before(start: Tensor, log_decay: Tensor, added: Tensor, level: int = 
     rows, width = added.shape[1], example_size(added.shape[2])
     if rows <= 2 * _RUN if is_fixed(rows) else level == _LEVELS_FOR_ANY_SIZE:
         return _states_at_once(start, log_decay, added)
-    folded = _fold(log_decay, _RUN)
-    logs, decays, terms = (x.split(width, 2) for x in (folded, folded.exp(), _fold(added, _RUN)))
+    folded = fold(log_decay, _RUN)
+    logs, decays, terms = (x.split(width, 2) for x in (folded, folded.exp(), fold(added, _RUN)))
     total = terms[0]
     for decay, term in zip(decays[1:], terms[1:], strict=True):
         total = _add_product(term, decay, total)
@@ -79,7 +79,7 @@ def to_steps(x: Tensor) -> Tensor:
     are a power of two apart share their places in a cache.
     """
     steps = min(max(round(example_size(x.shape[1], unknown=500) ** (1 / 3)), 5), 31) | 1
-    return _transpose(_fold(x.flatten(2), steps)).reshape(x.shape[0], steps, *map(example_size, x.shape[2:]), -1)
+    return _transpose(fold(x.flatten(2), steps)).reshape(x.shape[0], steps, *map(example_size, x.shape[2:]), -1)
 
 
 def from_steps(x: Tensor, tokens: int) -> Tensor:
