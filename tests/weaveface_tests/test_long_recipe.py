@@ -20,7 +20,7 @@ LIGHT = Config("slim_resnet", fusion="weave2", layers=1, head="light")
 
 
 def distorted(tile, device="cpu", **numbers):
-    return distort(tile.expand(1, 3, -1, -1).to(device), torch.tensor([Distortion(**numbers)], device=device))[0].cpu()
+    return distort(tile.repeat(1, 3, 1, 1).to(device), torch.tensor([Distortion(**numbers)]))[0].cpu()
 
 
 @pytest.mark.parametrize("device", DEVICES)

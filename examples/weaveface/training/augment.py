@@ -95,8 +95,7 @@ def render(pixels: Tensor, windows: Tensor, colours: Tensor, size: int) -> Tenso
     # Rows stay flat as [B, size, size * channels], which keeps every broadcast off the innermost axis.
     across = across.repeat_interleave(4, dim=1)[:, None]
     upper, lower = (gather(rows, left).lerp_(gather(rows, right), across) for rows in (top, bottom))
-    bgr = (upper.lerp_(lower, down[..., None]).view(-1, size * size, 4) @ colours).view(-1, size, 3 * size)
-    mean = torch.stack([torch.full_like(ys[0], value) for value in MEAN_BGR], dim=1).flatten()
-    bgr.clamp_(0, 255).sub_(mean)
-    bgr.mul_((ys < height).float()[..., None]).mul_((xs < width).float().repeat_interleave(3, dim=1)[:, None])
-    return bgr.view(-1, size, size, 3).permute(0, 3, 1, 2)
+    bgr = (colours.mT @ upper.lerp_(lower, down[..., None]).view(-1, size * size, 4).mT).view(-1, 3, size, size)
+    for plane, mean in zip(bgr.clamp_(0, 255).unbind(1), MEAN_BGR, strict=True):
+        plane.sub_(mean)
+    return bgr.mul_((ys < height).float()[:, None, :, None]).mul_((xs < width).float()[:, None, None])

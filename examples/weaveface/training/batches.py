@@ -135,16 +135,16 @@ class _Planner(Dataset):
 
 def _render_grids(plan: _Plan, size: int) -> Tensor:
     """Renders all samples with the same grid together. It takes only slices, for which a GPU need not be waited for."""
-    samples, end = {}, 0
+    samples, end = plan.colours.new_empty(len(plan.grids), size, size, 3), 0
     for grid in sorted(set(plan.grids)):
-        own = slice(end, end := end + plan.grids.count(grid) * grid**2)
-        tiles = render(plan.pixels, plan.windows[own], plan.colours[own], size // grid)
+        places, side = [place for place, each in enumerate(plan.grids) if each == grid], size // grid
+        own = slice(end, end := end + len(places) * grid**2)
+        tiles = render(plan.pixels, plan.windows[own], plan.colours[own], side)
         if plan.distortions.numel():
-            tiles = distort(tiles, plan.distortions[own])
-        if set(plan.grids) == {1}:
-            return tiles.contiguous(memory_format=torch.channels_last)
-        samples[grid] = iter(rearrange(tiles, "(b y x) c h w -> b (y h) (x w) c", y=grid, x=grid))
-    return torch.stack([next(samples[grid]) for grid in plan.grids]).permute(0, 3, 1, 2)
+            distort(tiles, plan.distortions[own])
+        for place, sample in zip(places, rearrange(tiles, "(b y x) c h w -> b y h x w c", y=grid, x=grid), strict=True):
+            torch.stack(sample.unbind(-1), -1, out=samples[place].view(grid, side, grid, side, 3))
+    return samples.permute(0, 3, 1, 2)
 
 
 def share_of_step(step: int, batch_size: int, rank: int, processes: int) -> range:
@@ -168,6 +168,7 @@ def batches(
     ):
         if isinstance(plan, InputError):
             raise plan
-        plan = _Plan(plan.grids, *(tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan[1:]))
-        images = _render_grids(plan if cache is None else plan._replace(pixels=cache), recipe.size)
+        moved = _Plan(plan.grids, *(tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan[1:]))
+        plan = moved._replace(pixels=moved.pixels if cache is None else cache, distortions=plan.distortions)
+        images = _render_grids(plan, recipe.size)
         yield Batch(images, plan.faces, plan.owners)

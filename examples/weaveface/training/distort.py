@@ -1,7 +1,7 @@
 """Turned, blurred and partly covered tiles. As in `augment`, the host draws numbers and the device does the work."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,18 +73,43 @@ def draw_distortion(points: np.ndarray, side: int, rng: np.random.Generator) -> 
     return Distortion(angle, stretch, *cover)._replace(blur=blur), points
 
 
-def distort(tiles: Tensor, distortions: Tensor) -> Tensor:
-    """Applies a row of `Distortion` to each of the normalised `[B, 3, side, side]` tiles."""
-    side = tiles.shape[2]
-    angle, stretch, x, y, width, height, plainness, *colour, blur = distortions[:, :, None, None].unbind(1)
-    xs = torch.arange(side, device=tiles.device) + 0.5
-    ys = xs[:, None]
-    across, down = (2 * xs / side - 1) / stretch, (2 * ys / side - 1) * stretch
-    cos, sin = angle.cos(), angle.sin()
+def _pixel_centres(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    xs = torch.arange(tiles.shape[2], device=tiles.device) + 0.5
+    return xs, xs[:, None]
+
+
+def _turn(tiles: Tensor, asked: Any) -> Tensor:
+    xs, ys = (2 * each / tiles.shape[2] - 1 for each in _pixel_centres(tiles))
+    across, down, cos, sin = xs / asked.stretch, ys * asked.stretch, asked.angle.cos(), asked.angle.sin()
     grid = torch.stack([across * cos + down * sin, down * cos - across * sin], dim=-1)
-    tiles = F.grid_sample(tiles, grid, align_corners=False)
+    return F.grid_sample(tiles, grid, align_corners=False)
+
+
+def _cover(tiles: Tensor, asked: Any) -> Tensor:
+    (xs, ys), colour = _pixel_centres(tiles), torch.stack([asked.blue, asked.green, asked.red], dim=1)
     # Upside down, any face in the filling no longer looks like one.
-    filling = tiles.roll(side // 2, 3).flip(2).lerp_(torch.stack(colour, dim=1), plainness[:, None])
-    covered = ((xs - x) / width) ** 2 < 1 - ((ys - y) / height) ** 2
-    tiles = torch.where(covered[:, None], filling, tiles)
-    return tiles.lerp_(F.avg_pool2d(tiles, 3, 1, 1, count_include_pad=False), blur[:, None])
+    filling = tiles.roll(tiles.shape[2] // 2, 3).flip(2).lerp_(colour, asked.plainness[:, None])
+    covered = ((xs - asked.cover_x) / asked.cover_width) ** 2 < 1 - ((ys - asked.cover_y) / asked.cover_height) ** 2
+    return torch.where(covered[:, None], filling, tiles)
+
+
+def _blur(tiles: Tensor, asked: Any) -> Tensor:
+    sums = F.pad(tiles, (1, 1, 1, 1), "replicate")
+    for axis in (2, 3):  # On a CPU, `avg_pool2d` takes five times as long.
+        before, own, after = sums.unfold(axis, 3, 1).unbind(-1)
+        sums = (before + own).add_(after)
+    return tiles.lerp_(sums.div_(9), asked.blur[:, None])
+
+
+def distort(tiles: Tensor, distortions: Tensor) -> Tensor:
+    """Changes each of the normalised `[B, 3, side, side]` tiles in place, by a row of `Distortion` on the host."""
+    differs: Any = Distortion(*(distortions != torch.tensor(Distortion())).T)
+    for change, is_asked in (
+        (_turn, differs.angle | differs.stretch),
+        (_cover, differs.cover_x),
+        (_blur, differs.blur),
+    ):
+        if len(chosen := is_asked.nonzero()[:, 0]):
+            places, rows = (x.to(tiles.device, non_blocking=True) for x in (chosen, distortions[chosen]))
+            tiles.index_copy_(0, places, change(tiles.index_select(0, places), Distortion(*rows.T[..., None, None])))
+    return tiles
