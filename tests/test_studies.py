@@ -7,14 +7,15 @@ from torchvision.ops import masks_to_boxes
 
 from benchmarks.studies import lockstep
 from benchmarks.studies.faces import Forgetful
-from benchmarks.studies.hit_uav import AdamWLearner, apply_changes, draw_changes
+from benchmarks.studies.hit_uav import AdamWLearner
 from benchmarks.studies.report import Results
-from benchmarks.studies.study import Study, Variant, with_short_runs
+from benchmarks.studies.study import Study, Variant, with_short_run
+from benchmarks.studies.trained import apply_changes, draw_changes
 from weave_fusion import WMF2
 
 
-def test_differences_pair_seeds_and_equal_time_shortens_the_slower_run():
-    aps = {"a": (10, 20), "b": (13, 21), "b, short": (9, 19)}
+def test_differences_pair_seeds_and_equal_time_gives_the_baseline_the_steps_that_fit():
+    aps = {"a": (10, 20), "b": (13, 21), "a, short": (6, 18)}
     runs = [
         {"variant": name, "seed": seed, "steps": 50 if "short" in name else 100, "scores": {"AP": ap}}
         for name, each in aps.items()
@@ -23,6 +24,8 @@ def test_differences_pair_seeds_and_equal_time_shortens_the_slower_run():
     results = Results(runs, {"a": {"step": 1.0}, "b": {"step": 2**0.5}}, "")
     assert results.gains("b", "a") == [3, 1]
     assert results.gains("b", "a", equal_time=True) == pytest.approx([1, 0])
+    results.milliseconds["b"]["step"] = 2**-0.5
+    assert results.gains("b", "a", equal_time=True) == pytest.approx([5, 2])
     assert results.table(aps)[1]["AP less a's"] == "+2.0 ± 1.4"
 
 
@@ -52,7 +55,7 @@ class Squares(AdamWLearner):
 
 
 class Toy(Study):
-    variants = with_short_runs({"a": Variant({})}, "a")
+    variants = with_short_run({"a": Variant({})})
     fails_at = None
 
     def detector(self, variant):

@@ -1,4 +1,4 @@
-"""Study 1: WeaveFace from random weights, on WIDER FACE."""
+"""Study 1: WeaveFace, with one layer of the neck and the light head, from random weights on WIDER FACE."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
+from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_run
 from weave_fusion import WMF2
 from weaveface.detector import Detector
 from weaveface.model.network import WeaveFace
@@ -44,9 +44,8 @@ def _recipe(seed: int = 0) -> Recipe:
 class _Learner(Learner):
     def __init__(self, detector: WeaveFace) -> None:
         super().__init__()
-        self.detector, self.method = detector, METHODS["quick"](detector, _recipe())
+        self.detector, self.method = detector, METHODS["long"](detector, _recipe())
         self.method.initialise()
-        self.method.schedule(0.7)  # A graph keeps the norms' momentum that it was captured with.
         self.optimizer = self.method.optimizer
 
     def forward(self, images: Tensor) -> Any:
@@ -63,11 +62,11 @@ class _Learner(Learner):
 class Faces(Study):
     """The data is a folder with `train/label.txt`, `train/images`, `val/images` and `ground_truth`."""
 
-    name, batch_size, timed_size = "faces", 16, (480, 640)
-    variants = with_short_runs(NODES, "sum", "WMF", "weave2")
+    name, batch_size, timed_size = "faces", 4, (480, 640)
+    variants = with_short_run(NODES)
 
     def detector(self, variant: str) -> WeaveFace:
-        return WeaveFace(Config(**self.variants[variant].neck))
+        return WeaveFace(Config(layers=1, head="light", **self.variants[variant].neck))
 
     def learner(self, variant: str, device: torch.device) -> Learner:
         return _Learner(self.detector(variant).to(device))

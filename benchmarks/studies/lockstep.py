@@ -26,12 +26,12 @@ class Budget(NamedTuple):
 
 
 class _Mixed(nn.Module):
-    def __init__(self, inner: nn.Module) -> None:
+    def __init__(self, inner: nn.Module, enabled: bool) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self.enabled = inner, enabled
 
     def forward(self, *inputs: Tensor) -> Any:
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast(inputs[0].device.type, torch.bfloat16, self.enabled, cache_enabled=False):
             outputs = self.inner(*inputs)
         return tree_map(Tensor.float, outputs)
 
@@ -58,7 +58,8 @@ class _Run:
         self.learner, self.share = study.learner(variant, device), study.variants[variant].share
         self.path, self.budget, self.steps, self.seconds = checkpoint_of(study, variant, seed), budget, 0, 0.0
         self.stream = torch.cuda.Stream() if device.type == "cuda" else None
-        self.network: Any = None if self.stream else self.learner
+        self.mixed = _Mixed(self.learner, study.is_mixed)
+        self.network: Any = None if self.stream else self.mixed
         self.losses: deque[Tensor] = deque(maxlen=100)
         if self.path.exists():
             groups, header = read_checkpoint(self.path)
@@ -86,7 +87,7 @@ class _Run:
                 # Graphs that were captured on one stream would share cuBLAS's workspace.
                 torch.cuda.graph.default_capture_stream = self.stream
                 example = tuple(x.clone() for x in inputs)
-                self.network = torch.cuda.make_graphed_callables(_Mixed(self.learner), example, 1, True)
+                self.network = torch.cuda.make_graphed_callables(self.mixed, example, 1, True)
             self.outputs, self.targets = self.network(*inputs), targets
 
     def backward(self) -> None:

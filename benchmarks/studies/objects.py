@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from benchmarks.studies.faces import NODES
-from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, objects_of, read_split, scores_of
-from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
+from benchmarks.studies.hit_uav import CLASSES, PHOTO_WIDTH, AdamWLearner, objects_of, read_split, scores_of
+from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_run
 from efficientdet.data import EvaluationSet
 from efficientdet.evaluation import detect
 from efficientdet.model import Architecture, with_quick_norms
 from weave_fusion import swap_neck
 from weaveface.storage import FileFormat
 
-LEVELS_OF_BACKBONE, SCORED_BATCH, PHOTO_WIDTH = 3, 4, 640
+LEVELS_OF_BACKBONE, SCORED_BATCH = 3, 4
 FEATURES = FileFormat("weave_fusion.features", "version", 1)
 
 
@@ -46,9 +46,9 @@ class _Learner(AdamWLearner):
 class Objects(Study):
     """The data is HIT-UAV's `normal_json`. There is no augmentation, so that the backbone runs once for an image."""
 
-    name, batch_size, timed_size = "objects", 4, (384, 384)
+    name, batch_size, timed_size, is_mixed = "objects", 4, (384, 384), False
     architecture = Architecture(CLASSES, "none", 384)
-    variants = with_short_runs(NODES | {"sum": Variant({})}, "sum", "WMF", "weave2")
+    variants = with_short_run(NODES | {"sum": Variant({})})
 
     def detector(self, variant: str) -> EfficientDet:
         detector, neck = self.architecture.build(), self.variants[variant].neck
@@ -72,7 +72,7 @@ class Objects(Study):
     def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
         levels, photos = self._features("train", device), read_split(self.data, "train").photos
         labeler = AnchorLabeler(Anchors.from_config(self.architecture.build().config), len(CLASSES))
-        objects = [objects_of(photo, PHOTO_WIDTH) for photo in photos]
+        objects = [objects_of(photo, PHOTO_WIDTH, PHOTO_WIDTH) for photo in photos]
         boxes = [self.architecture.image_size * rows[:, [1, 0, 3, 2]] for rows in objects]
         order = RandomSampler(photos, num_samples=1 << 40, generator=torch.manual_seed(seed))
         for chosen in islice(BatchSampler(order, self.batch_size, drop_last=True), step, None):
@@ -82,8 +82,8 @@ class Objects(Study):
             yield (*(x[chosen] for x in levels), *(x.to(device) for x in (positives, *classes, *codes))), ()
 
     def score(self, detector: Any, device: torch.device) -> Scores:
-        labels, accelerator = read_split(self.data, "test"), Accelerator(cpu=device.type == "cpu")
-        maps = zip(*(x.split(SCORED_BATCH) for x in self._features("test", device)), strict=True)
+        labels, accelerator = read_split(self.data, self.split), Accelerator(cpu=device.type == "cpu")
+        maps = zip(*(x.split(SCORED_BATCH) for x in self._features(self.split, device)), strict=True)
         detector.backbone.forward = lambda _: list(next(maps))
         found = detect(detector, self.architecture, labels.photos, accelerator, SCORED_BATCH, workers=0)
         return scores_of(labels, found)

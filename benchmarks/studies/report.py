@@ -38,8 +38,8 @@ class Results:
         return {run["seed"]: run for run in self.runs if run["variant"] == variant}
 
     def ap(self, variant: str, share: float = 1.0) -> dict[int, float]:
-        """By seed, after a share of the steps: linear in their logarithm, between the short run and the full one."""
-        if share >= 1:
+        """By seed, after a share of the steps: on the line through the short and the full run, in their logarithm."""
+        if share == 1:
             return {seed: run["scores"]["AP"] for seed, run in self.of(variant).items()}
         full, found = self.of(variant), {}
         for seed, short in self.of(variant + SHORT).items():
@@ -49,21 +49,20 @@ class Results:
         return found
 
     def gains(self, variant: str, baseline: str, equal_time: bool = False) -> list[float]:
-        """At equal time, the slower of the two stops when the faster one ends."""
+        """At equal time, the baseline has as many steps as fit into the variant's run."""
         ratio = self.milliseconds[variant]["step"] / self.milliseconds[baseline]["step"] if equal_time else 1
-        ours, theirs = self.ap(variant, 1 / ratio), self.ap(baseline, ratio)
+        ours, theirs = self.ap(variant), self.ap(baseline, ratio)
         return [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
 
     def table(self, variants: Iterable[str]) -> list[Row]:
         names, rows = [name for name in variants if self.of(name)], []
         for name in names:
             runs, ms = list(self.of(name).values()), self.milliseconds.get(name, {})
-            baseline = names[0] + SHORT * name.endswith(SHORT)
             row: Row = {"node": name, "seeds": len(runs), "steps": round(fmean(run["steps"] for run in runs))}
             row |= {score: _mean_and_spread(run["scores"][score] for run in runs) for score in runs[0]["scores"]}
-            if name != baseline:
-                row[f"AP less {names[0]}'s"] = _mean_and_spread(self.gains(name, baseline), "+")
-                row["at equal time"] = _mean_and_spread(self.gains(name, baseline, True), "+") if ms else None
+            if name.removesuffix(SHORT) != names[0]:
+                row[f"AP less {names[0]}'s"] = _mean_and_spread(self.gains(name, names[0]), "+")
+                row["at equal time"] = _mean_and_spread(self.gains(name, names[0], True), "+") if ms else None
             rows.append(row | {f"{kind} ms": taken for kind, taken in ms.items()})
         # The columns of the fullest row come first, so that they keep their order.
         fullest: Row = max(rows, key=len)

@@ -19,9 +19,10 @@ class Variant(NamedTuple):
     share: float = 1.0  # Of the budget.
 
 
-def with_short_runs(variants: Mapping[str, Variant], *names: str) -> dict[str, Variant]:
-    """Adds a run on half the budget for each of `names`. Its AP at any time between the two can then be estimated."""
-    return {**variants, **{name + SHORT: variants[name]._replace(share=0.5) for name in names}}
+def with_short_run(variants: Mapping[str, Variant]) -> dict[str, Variant]:
+    """Adds a run of the first variant on half the budget. Its AP at another variant's time can then be estimated."""
+    name, baseline = next(iter(variants.items()))
+    return {**variants, name + SHORT: baseline._replace(share=0.5)}
 
 
 class Learner(nn.Module):
@@ -42,11 +43,13 @@ class Learner(nn.Module):
 class Study(ABC):
     data: Path
     folder: Path
+    split: str = "test"  # The one that is scored. Designs are chosen on "val".
 
     name: ClassVar[str]
     variants: ClassVar[Mapping[str, Variant]]  # The first is the one that the others are compared with.
     batch_size: ClassVar[int]
     timed_size: ClassVar[tuple[int, int]]
+    is_mixed: ClassVar[bool] = True  # It trains under bfloat16 autocast.
 
     @abstractmethod
     def detector(self, variant: str) -> nn.Module:

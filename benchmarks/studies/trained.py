@@ -4,22 +4,35 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader, RandomSampler
 from torchvision.ops import box_convert
 from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
 from benchmarks.studies.faces import NODES
-from benchmarks.studies.hit_uav import CLASSES, AdamWLearner, read_split, scores_of, training_batches
+from benchmarks.studies.hit_uav import (
+    CLASSES,
+    PHOTO_HEIGHT,
+    PHOTO_WIDTH,
+    WEIGHT_DECAY,
+    AdamWLearner,
+    objects_of,
+    read_split,
+    scores_of,
+)
 from benchmarks.studies.lockstep import checkpoint_of, read_checkpoint
-from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_runs
+from benchmarks.studies.study import Learner, Scores, Study, Variant, with_short_run
 from efficientdet.data import EvaluationSet
 from efficientdet.evaluation import Detection
 from weave_fusion import closed_gates, swap_neck
+from weaveface.training.muon import Muon
 
-SIZE = 384
+HEIGHT, WIDTH = PHOTO_HEIGHT // 2, PHOTO_WIDTH // 2
 GATED = {f"gated {name}": NODES[name] for name in ("sum", "WMF", "weave2")}
 
 
@@ -38,6 +51,32 @@ class _Learner(AdamWLearner):
         return self.criterion(found, targets)[0].sum() / len(outputs[0])
 
 
+def draw_changes(objects: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """A zoom, shift and mirroring for each image, as `affine_grid` takes them; its gain; and the objects still seen.
+
+    A row of objects is `x1 y1 x2 y2` from 0 to 1, and a class, which is -1 for padding.
+    """
+    zoom, mirror, gain, *shift = torch.rand(5, len(objects), 1).unbind()
+    scale = (0.7 + 0.8 * zoom) * torch.cat((torch.where(mirror < 0.5, -1, 1), torch.ones_like(mirror)), 1)
+    offset = 0.8 * torch.cat(shift, 1) - 0.4
+    inverse = torch.cat((torch.diag_embed(1 / scale), (-offset / scale).unsqueeze(2)), 2)
+    corners = (2 * objects[..., :4].unflatten(2, (2, 2)) - 1) * scale[:, None, None] + offset[:, None, None]
+    is_seen = (corners.mean(2).abs() < 1).all(2) & (objects[..., 4] >= 0)
+    moved = torch.cat(((corners.sort(2).values.clamp(-1, 1).flatten(2) + 1) / 2, objects[..., 4:]), 2)
+    return inverse, 0.7 + 0.6 * gain, [rows[seen] for rows, seen in zip(moved, is_seen, strict=True)]
+
+
+def apply_changes(images: Tensor, inverse: Tensor, gain: Tensor) -> Tensor:
+    grid = F.affine_grid(inverse, list(images.shape), align_corners=False)
+    changed = F.grid_sample(images.float(), grid, align_corners=False) * gain[..., None, None]
+    return changed.contiguous(memory_format=torch.channels_last)
+
+
+def _halved(photos: Any) -> Iterator[tuple[Tensor, Any]]:
+    for squares, originals in DataLoader(EvaluationSet(photos, WIDTH), 8):
+        yield squares[:, :, :HEIGHT].contiguous(memory_format=torch.channels_last), originals
+
+
 def _labelled(objects: list[Tensor]) -> dict[str, Tensor]:
     boxes, classes = torch.cat(objects).split(4, 1)
     owners = torch.repeat_interleave(torch.tensor([len(rows) for rows in objects]))
@@ -47,7 +86,7 @@ def _labelled(objects: list[Tensor]) -> dict[str, Tensor]:
 class Host(Study):
     """Trains the detector that `Trained` starts from. The data is HIT-UAV's `normal_json`."""
 
-    name, batch_size, timed_size, lr = "host", 64, (640, 640), 3e-3
+    name, batch_size, timed_size, lr = "host", 16, (HEIGHT, WIDTH), 6e-3
     variants = {"host": Variant({})}  # noqa: RUF012
 
     def detector(self, variant: str, weights: Any = None) -> Any:
@@ -57,21 +96,38 @@ class Host(Study):
         return swap_neck(detector, **neck) if neck else detector
 
     def learner(self, variant: str, device: torch.device) -> Learner:
-        return _Learner(self.detector(variant, self.start()).to(device, memory_format=torch.channels_last), self.lr)
+        start = self.start()
+        learner = _Learner(self.detector(variant, start).to(device, memory_format=torch.channels_last), self.lr)
+        if start is None:  # From random weights, Muon gets further in the same time.
+            learner.optimizer = Muon.of(learner.detector, self.lr, WEIGHT_DECAY)
+        return learner
 
     def start(self) -> dict[str, Tensor] | None:
         return None
 
     def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
         seed = (seed + (self.start() is not None)) << 24 | step  # Not the host's first batches again.
-        for images, targets in training_batches(self.data, SIZE, self.batch_size, _labelled, seed, device, workers):
-            yield (images,), targets
+        photos = read_split(self.data, "train").photos
+        # The set stays on the device: for a GPU, decoding would take ten cores.
+        images = torch.cat([x.to(device, torch.float16) for x, _ in _halved(photos)])
+        objects = pad_sequence([objects_of(photo, PHOTO_WIDTH, PHOTO_HEIGHT) for photo in photos], True, -1)
+
+        def plan(chosen: list[int]) -> tuple[Any, ...]:
+            inverse, gain, seen = draw_changes(objects[chosen])
+            return torch.tensor(chosen), inverse, gain, _labelled(seen)
+
+        places: Any = range(len(photos))
+        sampler = RandomSampler(places, num_samples=1 << 40, generator=torch.manual_seed(seed))
+        options: dict[str, Any] = {"num_workers": workers, "pin_memory": device.type == "cuda"}
+        for planned in DataLoader(places, self.batch_size, sampler=sampler, collate_fn=plan, **options):
+            chosen, inverse, gain, targets = tree_map(lambda x: x.to(device, non_blocking=True), planned)
+            yield (apply_changes(images[chosen], inverse, gain),), targets
 
     @torch.no_grad()
     def score(self, detector: Any, device: torch.device) -> Scores:
-        labels, found = read_split(self.data, "test"), []
-        detector.to(device).eval()
-        for images, originals in DataLoader(EvaluationSet(labels.photos, SIZE), 32):
+        labels, found = read_split(self.data, self.split), []
+        detector.to(device, memory_format=torch.channels_last).eval()
+        for images, originals in _halved(labels.photos):
             kept = non_max_suppression(detector(images.to(device))[0].cpu(), 0.001, 0.7, max_det=100, max_time_img=60)
             for rows, scale in zip(kept, originals["img_scale"], strict=True):
                 boxes = box_convert(rows[:, :4] * scale, "xyxy", "xywh").tolist()
@@ -83,8 +139,8 @@ class Host(Study):
 class Trained(Host):
     """Goes on from the first seed of `Host`, whose folder is beside this one."""
 
-    name, batch_size, lr = "trained", 16, 1e-3
-    variants = with_short_runs({"no swap": Variant({}), **GATED}, "gated WMF", "gated weave2")
+    name, batch_size, lr = "trained", 8, 1e-3
+    variants = with_short_run({"no swap": Variant({}), **GATED})
 
     def start(self) -> dict[str, Tensor]:
         return read_checkpoint(checkpoint_of(Host(self.data, self.folder.with_name(Host.name)), "host", 0))[0][""]

@@ -1,13 +1,15 @@
 """Muon (Jordan et al., 2024): a matrix moves along its momentum with all singular values brought near one."""
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # An odd quintic that, applied five times, takes (0, 1] to about [0.7, 1.2].
 QUINTIC, ROUNDS = (3.4445, -4.7750, 2.0315), 5
+NARROWEST_MATRIX = 8
 ADAM_RMS = 0.2  # Updates of AdamW's usual size let both share a learning rate (Liu et al., 2025).
 
 
@@ -32,6 +34,26 @@ class Muon(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
         super().__init__(groups, lr, betas=(0.9, 0.99), fused=True)
         self._step_supports_amp_scaling = False  # Only the fused AdamW kernel can undo a loss scale by itself.
+
+    @classmethod
+    def of(cls, network: nn.Module, lr: float, weight_decay: float, spared: Container[nn.Module] = ()) -> "Muon":
+        """The matrices, which alone decay, are the weights of convolutions and linear layers that are not `spared`."""
+        matrices = {
+            module.weight
+            for module in network.modules()
+            if isinstance(module, nn.Conv2d | nn.Linear)
+            and module not in spared
+            and min(module.weight.shape[:2]) >= NARROWEST_MATRIX
+        }
+        groups = [
+            {
+                "params": [each for each in network.parameters() if (each in matrices) == chosen],
+                "matrices": chosen,
+                "weight_decay": weight_decay * chosen,
+            }
+            for chosen in (True, False)
+        ]
+        return cls(groups, lr)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -17,7 +17,6 @@ from weaveface.training.muon import Muon
 from weaveface.training.optimizer import build_optimizer, set_one_cycle
 
 WARM_UP, COOL_DOWN = 0.02, 0.8  # shares of the run
-NARROWEST_MATRIX = 8
 NORM_MOMENTUM = 0.02
 
 
@@ -65,23 +64,7 @@ class Quick(Method):
     loss = staticmethod(adaptive_loss)
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
-        heads = set(self.network.heads.modules())
-        matrices = {
-            module.weight
-            for module in self.network.modules()
-            if isinstance(module, nn.Conv2d | nn.Linear)
-            and module not in heads
-            and min(module.weight.shape[:2]) >= NARROWEST_MATRIX
-        }
-        groups = [
-            {
-                "params": [each for each in self.network.parameters() if (each in matrices) == chosen],
-                "matrices": chosen,
-                "weight_decay": self.recipe.weight_decay * chosen,
-            }
-            for chosen in (True, False)
-        ]
-        return Muon(groups, self.recipe.lr)
+        return Muon.of(self.network, self.recipe.lr, self.recipe.weight_decay, spared=[*self.network.heads])
 
     def initialise(self) -> None:
         start_near_identity(self.network)
