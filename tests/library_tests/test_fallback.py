@@ -120,6 +120,6 @@ def test_the_report(monkeypatch, capsys):
     assert all(part in printed for part in (f"torch {torch.__version__.split('+')[0]}", "'cpu' back end", " ms"))
     assert printed.count("  ok") >= 5
     monkeypatch.setattr(report, "_time", lambda _: None)
-    monkeypatch.setattr("weave_kernels.cpu.node.resize_back", lambda *given: given[-1].zero_())
+    monkeypatch.setattr("weave_kernels.cpu.levels.resize_back", lambda *given: given[-1].zero_())
     assert report.main() == 1
-    assert capsys.readouterr().out.count("WRONG") == 2
+    assert capsys.readouterr().out.count("WRONG") == 3

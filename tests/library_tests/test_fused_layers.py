@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from helpers import Recorder, assert_near, perturbed
 from weave_fusion import ResidualCBAM, use_backend
 from weave_fusion.modules.deformable import DCNv3
+from weave_fusion.modules.projection import Projection
 from weaveface import WeaveFace
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -178,3 +179,21 @@ def test_eight_lanes_give_the_same(tmp_path):
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     chosen = "test_attention or test_deformable_output or test_points_beyond"
     subprocess.run([sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, check=True)
+
+
+def test_a_projection_folds_its_norm_unless_its_layers_matter():
+    def with_gradients(module, x):
+        out = module(x.requires_grad_())
+        return [out, *torch.autograd.grad(out.sin().sum(), [x, *module.parameters()])]
+
+    projection, x = perturbed(Projection.between(5, 7)).eval(), torch.randn(2, 5, 3, 4)
+    exact = with_gradients(nn.Sequential(*copy.deepcopy(projection)).double(), x.double())
+    with torch.profiler.profile() as trace:
+        folded = with_gradients(projection, x)
+    assert "aten::batch_norm" not in {event.name for event in trace.events()}
+    for ours, expected in zip(folded, exact, strict=True):
+        assert_near(ours, expected)
+    with projection[1].register_forward_hook(lambda *call: -call[2]):
+        assert_near(projection(x), -exact[0])
+    assert_near(copy.deepcopy(projection).append(nn.ReLU())(x), exact[0].relu())
+    assert_near(projection.train()(x).mean((0, 2, 3)), projection[1].bias)

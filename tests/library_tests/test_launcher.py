@@ -36,7 +36,7 @@ def test_offsets_count_floats_on_the_host_as_in_a_kernel():
     [
         (Matrix(torch.ones(4).double(), 4), "float64 on cpu"),
         (Matrix(torch.ones(4, device="meta"), 4), "float32 on meta"),
-        (Matrix(4096, 4), "not to int"),
+        (Matrix(4096, 4), "not int"),
         (packed(Strided(torch.ones(4), 1, 1, 1, 1)), "a Strided is not"),
     ],
 )
@@ -64,7 +64,7 @@ def test_each_buffer_has_guard_zones(index):
     block = torch.ones(12)
     middle = lay_out(dict.fromkeys("abc", (1, 4)), block)["b"]
     for x in (middle, Matrix(block[4:8], 4)):
-        with pytest.raises(StrayWriteError, match="a buffer of 4 floats"):
+        with pytest.raises(StrayWriteError, match="a buffer of 4 elements"):
             move(1, x, 0, index, 4, 0)
     with pytest.raises(StrayWriteError, match="scratch"):
         move(1, middle, 0, 0, 4, index)

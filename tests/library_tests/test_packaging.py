@@ -35,7 +35,7 @@ def test_a_wheel_runs_with_no_compiler_and_no_triton(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     assert Path("weave_fusion/py.typed") in install(wheel, tmp_path / "site")
-    assert len(list((tmp_path / "site" / "weaveface").glob("*.safetensors"))) == 1
+    assert len(list((tmp_path / "site" / "weaveface").glob("*.safetensors"))) == 2
     (info,) = (tmp_path / "site").glob("*.dist-info")
     assert "the weave-fusion authors" in (info / "licenses" / "LICENSE").read_text()
     assert "non-commercial research only" in (info / "licenses" / "NOTICE").read_text()

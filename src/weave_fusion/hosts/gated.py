@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from weave_fusion.hosts.common import build_neck
 from weave_fusion.ops.checks import require_positive
+from weave_fusion.ops.portable import add_product
 
 
 class Gate(nn.Module):
@@ -25,7 +26,7 @@ class Gate(nn.Module):
 
     def forward(self, kept: Tensor, update: Tensor) -> Tensor:
         # Under autocast the float32 weight would otherwise promote the host's maps.
-        return kept + self.weight.to(kept.dtype)[:, None, None] * update.to(kept.dtype)
+        return add_product(kept, self.weight.to(kept.dtype)[:, None, None], update.to(kept.dtype))
 
 
 def gates_of(model: nn.Module) -> list[Gate]:

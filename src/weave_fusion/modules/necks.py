@@ -11,11 +11,8 @@ from torch import Tensor, nn
 from weave_fusion.modules.fusions import Fusion
 from weave_fusion.modules.layout import Device, channels_last, in_format_of, neck_norm
 from weave_fusion.modules.node import FusionNode
+from weave_fusion.modules.projection import Projection
 from weave_fusion.ops.checks import require_compatible, require_map, require_positive
-
-
-def _conv_and_norm(inputs: int, outputs: int, size: int = 1, stride: int = 1, **factory: Any) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, **factory), neck_norm(outputs, **factory))
 
 
 class _Layer(nn.Module):
@@ -39,9 +36,10 @@ class _Layer(nn.Module):
 class _StridedNode(nn.Module):
     """PANet's bottom-up node, which learns its downsampling."""
 
-    def __init__(self, conv: nn.Module, node: FusionNode) -> None:
+    def __init__(self, width: int, node: Callable[..., FusionNode], factory: dict[str, Any]) -> None:
         super().__init__()
-        self.conv, self.node = conv, node
+        self.conv = nn.Sequential(nn.Conv2d(width, width, 3, 2, 1, **factory), neck_norm(width, **factory))
+        self.node = node(resize="up")
 
     def forward(self, own: Tensor, finer: Tensor) -> Tensor:
         return self.node(own, self.conv(finer))
@@ -77,19 +75,18 @@ class Neck(nn.Module):
         num_layers = self.default_layers if num_layers is None else num_layers
         require_positive(in_channels=min(in_channels), out_channels=out_channels, num_layers=num_layers)
         self.in_channels, self.out_channels = tuple(in_channels), out_channels
-        conv = partial(_conv_and_norm, outputs=out_channels, device=device, dtype=dtype)
-        node = partial(FusionNode, out_channels, fusion, device=device, dtype=dtype, **options)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        conv: Callable[[int], nn.Module] = partial(Projection.between, outputs=out_channels, **factory)
+        node = partial(FusionNode, out_channels, fusion, **factory, **options)
         self.projections = nn.ModuleList(conv(channels) for channels in in_channels)
         self.second_projection = conv(in_channels[-1]) if self.projects_coarsest_twice else None
         gaps = len(in_channels) - 1
         self.layers = nn.ModuleList(
-            _Layer([node(resize="up") for _ in range(gaps)], self._bottom_up(gaps, node, conv))
+            _Layer([node(resize="up") for _ in range(gaps)], self._bottom_up(gaps, node, factory))
             for _ in range(num_layers)
         )
 
-    def _bottom_up(
-        self, count: int, node: Callable[..., FusionNode], conv: Callable[..., nn.Module]
-    ) -> list[nn.Module]:
+    def _bottom_up(self, count: int, node: Callable[..., FusionNode], factory: dict[str, Any]) -> list[nn.Module]:
         raise NotImplementedError
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
@@ -131,28 +128,22 @@ class WeaveBiFPN(Neck):
     default_layers = 3
     projects_coarsest_twice = True
 
-    def _bottom_up(
-        self, count: int, node: Callable[..., FusionNode], conv: Callable[..., nn.Module]
-    ) -> list[nn.Module]:
+    def _bottom_up(self, count: int, node: Callable[..., FusionNode], factory: dict[str, Any]) -> list[nn.Module]:
         return [node(resize="down") for _ in range(count)]
 
 
 class WeaveFPN(Neck):
     """One top-down pass, by default. Arguments: see `Neck`."""
 
-    def _bottom_up(
-        self, count: int, node: Callable[..., FusionNode], conv: Callable[..., nn.Module]
-    ) -> list[nn.Module]:
+    def _bottom_up(self, count: int, node: Callable[..., FusionNode], factory: dict[str, Any]) -> list[nn.Module]:
         return []
 
 
 class WeavePANet(Neck):
     """One top-down pass, by default, and a bottom-up pass through 3x3 convs of stride 2. Arguments: see `Neck`."""
 
-    def _bottom_up(
-        self, count: int, node: Callable[..., FusionNode], conv: Callable[..., nn.Module]
-    ) -> list[nn.Module]:
-        return [_StridedNode(conv(self.out_channels, size=3, stride=2), node(resize="up")) for _ in range(count)]
+    def _bottom_up(self, count: int, node: Callable[..., FusionNode], factory: dict[str, Any]) -> list[nn.Module]:
+        return [_StridedNode(self.out_channels, node, factory) for _ in range(count)]
 
 
 NECKS: dict[str, type[Neck]] = {"bifpn": WeaveBiFPN, "fpn": WeaveFPN, "panet": WeavePANet}

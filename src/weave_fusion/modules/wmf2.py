@@ -18,6 +18,8 @@ from weave_fusion.ops.scan import MAX_STATES
 from weave_fusion.ops.tracing import is_exported, is_fixed
 from weave_fusion.ops.two_way import two_way_scan
 
+_FIRST_GAIN = 0.2  # of the convolution, whose random output would otherwise outweigh the identity path
+
 
 def _halved(x: Tensor) -> Tensor:
     """The mean of each cell of 2x2 pixels, or of the fewer that an odd edge has."""
@@ -74,6 +76,7 @@ class WMF2(Fusable):
     def reset_parameters(self) -> None:
         steps = torch.tensor([1 / tokens for tokens in self.memory], device="cpu")
         self.in_bias.zero_()[-len(steps) :] = steps + (-(-steps).expm1()).log()  # The inverse of softplus.
+        self.bn.weight.fill_(_FIRST_GAIN)
 
     def no_weight_decay(self) -> set[str]:
         """Decay would pull it towards a particular memory length rather than towards a simpler model."""

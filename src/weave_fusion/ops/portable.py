@@ -29,7 +29,7 @@ def softplus(x: Tensor) -> Tensor:
     return positive + (rounded.log() + (e - (rounded - 1)))
 
 
-def _add_product(total: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def add_product(total: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """One pass in PyTorch, but an exporter would write `addcmul` as three."""
     return total + x * y if is_exported() else total.addcmul(x, y)
 
@@ -65,10 +65,10 @@ def states_before(start: Tensor, log_decay: Tensor, added: Tensor, level: int = 
     logs, decays, terms = (x.split(width, 2) for x in (folded, folded.exp(), fold(added, _RUN)))
     total = terms[0]
     for decay, term in zip(decays[1:], terms[1:], strict=True):
-        total = _add_product(term, decay, total)
+        total = add_product(term, decay, total)
     states = [states_before(start, sum(logs[1:], logs[0]), total, level + 1)]
     for decay, term in zip(decays[:-1], terms[:-1], strict=True):
-        states.append(_add_product(term, decay, states[-1]))
+        states.append(add_product(term, decay, states[-1]))
     return torch.cat(states, 2).reshape(added.shape[0], folded.shape[1] * _RUN, width).narrow(1, 0, rows)
 
 
@@ -101,12 +101,12 @@ def in_steps(state: Tensor, A: Tensor, dt: Tensor, u: Tensor, B: Tensor, C: Tens
     remaining, drive, into, _ = steps[-1]
     added = drive * into
     for time, drive, into, _ in reversed(steps[:-1]):
-        added = _add_product(added, (remaining * A).exp() * drive, into)
+        added = add_product(added, (remaining * A).exp() * drive, into)
         remaining = remaining + time
     starts = states_before(state.flatten(1).unsqueeze(1), as_rows(remaining * A), as_rows(added))
     h, outputs = _transpose(starts).reshape(added.shape), []
     for time, drive, into, out_of in steps:
-        h = _add_product((time * A).exp() * h, drive, into)
+        h = add_product((time * A).exp() * h, drive, into)
         outputs.append((h * out_of).sum(3))
     return h[..., -1], torch.cat(outputs, 1).reshape(u.shape)
 
