@@ -8,7 +8,7 @@ import cv2
 import torch
 import typer
 
-from benchmarks.harness import DEFAULT_DEVICE, Work, report
+from benchmarks.harness import DEFAULT_DEVICE, Work, report, time_side_by_side
 from benchmarks.models import (
     TRAINING_SIZE,
     VGA,
@@ -19,7 +19,8 @@ from benchmarks.models import (
     training_batch,
     training_beside_baselines,
 )
-from weaveface import WeaveFace
+from weaveface import Detector, WeaveFace
+from weaveface.weights import INCLUDED
 
 PAGE = "weaveface-speed.md"
 FIRST_CALL = "import weaveface; model, inputs = weaveface.WeaveFace(), torch.ones(1, 3, 480, 640, device=device)"
@@ -35,11 +36,21 @@ def opencv_detector(path: Path) -> Work:
     return partial(detector.detect, torch.randint(256, (*VGA, 3), dtype=torch.uint8).numpy())
 
 
+def detectors(device: str, yunet: Path | None) -> None:
+    rgb = torch.randint(256, (*VGA, 3), dtype=torch.uint8).numpy()
+    work: dict[str, Work] = {name: partial(Detector(name, device=device), rgb) for name in INCLUDED}
+    if yunet and device == "cpu":
+        work["YuNet, OpenCV"] = opencv_detector(yunet)
+    rows = [{"detector": name, "ms": each.median} for name, each in time_side_by_side(work, device, 2.0, 10).items()]
+    report(PAGE, "weaveface-detectors", device, rows)
+
+
 def main(
     device: str = DEFAULT_DEVICE,
-    yunet: Annotated[Path | None, typer.Option(exists=True, help="The OpenCV Zoo's YuNet model.")] = None,
+    yunet: Annotated[Path | None, typer.Option(exists=True, help="YuNet's ONNX file.")] = None,
 ) -> None:
     torch.manual_seed(0)
+    detectors(device, yunet)
     with torch.no_grad():
         inference = inference_beside_baselines(WeaveFace().to(device), images(1, VGA, device), device)
         if yunet and device == "cpu":

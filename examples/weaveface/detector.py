@@ -14,6 +14,7 @@ from torch import Tensor
 from weaveface.errors import InputError
 from weaveface.faces import Faces, joined, suppress, vote, with_close_ups
 from weaveface.images import ImageSource, read_ahead, read_image
+from weaveface.model.layers import fold_norms
 from weaveface.model.network import Candidates, WeaveFace
 from weaveface.replay import Replayer
 from weaveface.settings import BENCHMARK_THRESHOLD, DEFAULT_THRESHOLD, require_range
@@ -85,7 +86,9 @@ class Detector:
             require_range("max megapixels", max_megapixels, 0.001)
         self.threshold, self.multi_scale, self.max_megapixels = threshold, multi_scale, max_megapixels
         self.device, self.close_ups, self.bgr = choose_device(device), close_ups, bgr
-        self.candidates = Candidates(weights if isinstance(weights, WeaveFace) else load(weights))
+        if not isinstance(weights, WeaveFace):  # A caller's own network stays as it is.
+            fold_norms(weights := load(weights).eval().to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        self.candidates = Candidates(weights)
         self._run = Replayer(self.candidates.to(self.device).eval())
 
     @overload

@@ -63,7 +63,7 @@ def measure_reach(network: WeaveFace, images: Iterable[Tensor]) -> dict[str, Rea
     network = deepcopy(network).cpu().eval()
     scans = {name: module for name, module in network.neck.named_modules() if isinstance(module, SS2D)}
     if not scans:
-        raise InputError(f"a network with {network.config.fusion} fusion has no scans")
+        raise InputError(f"a network with {network.config.fusion} fusion has no scans of the paper's kind")
     maps: dict[str, Tensor] = {}
 
     def remember(name: str, _: nn.Module, given: tuple[Tensor]) -> None:

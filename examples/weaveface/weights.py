@@ -19,7 +19,7 @@ from weaveface.settings import Config
 from weaveface.storage import FileFormat
 
 FORMAT = FileFormat("weaveface", "format_version", 1)
-INCLUDED = {"paper": "widerface.safetensors"}  # The first is the default.
+INCLUDED = {"paper": "widerface.safetensors", "slim": "slim.safetensors"}  # The first is the default.
 LATER_FIELDS = ("head", "landmarks")  # Left out at their defaults, so that the first release opens what it can run.
 TORCH_SUFFIXES = (".pth", ".pt")
 

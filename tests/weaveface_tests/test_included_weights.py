@@ -10,6 +10,7 @@ import weaveface
 from weaveface.faces import Faces, suppress
 from weaveface.model.network import Candidates
 from weaveface.settings import DEFAULT_THRESHOLD
+from weaveface.weights import INCLUDED
 from weaveface_tests.helpers import relative_error, run
 
 PORTRAIT = matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
@@ -27,6 +28,21 @@ def three_sizes():
             canvas.paste(portrait.reduce(divisor), corner)
             boxes.append(FACE / divisor + torch.tensor(corner * 2))
     return canvas, torch.cat(boxes)
+
+
+@pytest.mark.parametrize("name", INCLUDED)
+def test_folded_norms_find_the_same_face(name):
+    folded, plain = (weaveface.Detector(weights)(PORTRAIT) for weights in (name, weaveface.load(name)))
+    assert len(folded) == 1
+    torch.testing.assert_close(vars(folded), vars(plain), rtol=1e-5, atol=1e-3)
+
+
+def test_slim_finds_a_face_at_three_sizes(three_sizes):
+    faces, boxes = weaveface.Detector("slim")(three_sizes[0]), three_sizes[1]
+    overlaps, nearest = box_iou(boxes, faces.boxes).max(1)
+    assert len(faces) == 3
+    assert overlaps.min() > 0.6
+    assert (faces.landmarks[nearest[0]] - LANDMARKS).norm(dim=1).mean() < 0.1 * faces.sizes[nearest[0]].mean()
 
 
 def test_the_default_detector_finds_a_real_face_and_its_landmarks():

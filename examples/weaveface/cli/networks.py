@@ -12,6 +12,7 @@ from weaveface.cli.options import (
     Backbone,
     Divisor,
     Fusion,
+    Head,
     Layers,
     Neck,
     Scans,
@@ -50,6 +51,7 @@ def summary(
     layers: Layers = Config.layers,
     divisor: Divisor = Config.divisor,
     scans: Scans = Config.scans,
+    head: Head = Config.head,
 ) -> None:
     """Show parameters and multiply-accumulates per stage, beside the paper's totals."""
     from weaveface.model.network import WeaveFace

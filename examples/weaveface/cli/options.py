@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Option
 
 from weaveface.errors import InputError
 from weaveface.settings import (
@@ -31,17 +31,16 @@ def execution_option(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Execution")
 
 
-Weights = Annotated[str | None, Option(help="An included model's name, our .safetensors, or a .pth of the authors'.")]
-Backbone = Annotated[str, model_option("eresnet, mobilenetv1_025, or any timm model with a pyramid.")]
+Weights = Annotated[str | None, Option(help="paper (the default), slim, our .safetensors, or the authors' .pth.")]
+Backbone = Annotated[str, model_option("eresnet, slim_resnet, mobilenetv1_025, or any timm model with a pyramid.")]
 Neck = Annotated[str, model_option("bifpn, fpn or panet.")]
-Fusion = Annotated[str, model_option("weave, sum, sum_ss2d, concat_ss2d or cross_attention.")]
+Fusion = Annotated[str, model_option("weave, weave2, sum, sum_ss2d, concat_ss2d or cross_attention.")]
 Width = Annotated[int, model_option("Channels of the neck and heads.")]
 Layers = Annotated[int | None, model_option("Layers of the neck: by default 3 for bifpn, else 1.")]
 Divisor = Annotated[int, model_option("One in this many channels is scanned.")]
 Scans = Annotated[int, model_option("Scan directions: 1, 2 or 4.")]
-Labels = Annotated[Path, Argument(help="RetinaFace's label.txt, or WIDER FACE's *_bbx_gt.txt.")]
+Head = Annotated[str, model_option("paper, or light: without CBAM and deformable context.")]
 Images = Annotated[Path | None, Option(help="Their folder: by default 'images' beside the labels.")]
-RecipeName = Annotated[str, recipe_option("paper, or quick: for budgets of minutes or hours.", "--recipe")]
 Epochs = Annotated[int | None, recipe_option("The run's length, in samples per image.", default_of="epochs")]
 Minutes = Annotated[float | None, recipe_option("A time budget for the whole schedule, in place of epochs.")]
 BatchSize = Annotated[int | None, recipe_option("Samples a step, over all processes.", default_of="batch_size")]

@@ -16,6 +16,7 @@ from weaveface.cli.options import (
     Divisor,
     Epochs,
     Fusion,
+    Head,
     Images,
     Layers,
     LearningRate,
@@ -47,7 +48,7 @@ Labels = Annotated[
     Path, Argument(help="RetinaFace's label.txt, WIDER FACE's *_bbx_gt.txt, a COCO .json, or a folder of YOLO labels.")
 ]
 FaceClass = Annotated[list[str] | None, Option(help="A COCO name or YOLO number that is a face. May be repeated.")]
-RECIPE_HELP = "paper; quick, for hours of a CPU; long, for minutes of a GPU or more; or tune, to adapt trained weights."
+RECIPE_HELP = "paper; quick, for minutes of a CPU; long, for hours of it, or a GPU; or tune, to adapt trained weights."
 
 
 def _read_examples(labels: Path, images: Path | None, classes: list[str] | None) -> list["Example"]:
@@ -80,7 +81,7 @@ def train(
     divisor: Divisor = Config.divisor,
     scans: Scans = Config.scans,
     init: Annotated[str, model_option("The scans' initial values: paper or mamba.")] = Config.init,
-    head: Annotated[str, model_option("paper, or light: without CBAM and deformable context.")] = Config.head,
+    head: Head = Config.head,
     name: Annotated[
         str | None, recipe_option(f"{RECIPE_HELP} By default paper, or tune with --start-from.", "--recipe")
     ] = None,

@@ -1,8 +1,13 @@
 """The convolution and norm that most blocks are made of."""
 
 from collections import OrderedDict
+from typing import Any
 
 from torch import nn
+
+
+class _ConvNorm(nn.Sequential):
+    pass
 
 
 def conv_norm(
@@ -20,4 +25,12 @@ def conv_norm(
     )
     if activation is not None:
         layers["activation"] = activation
-    return nn.Sequential(layers)
+    return _ConvNorm(layers)
+
+
+def fold_norms(network: nn.Module) -> None:
+    """Merges each `conv_norm`'s BatchNorm into its convolution, for good. The network must be in eval mode."""
+    blocks: list[Any] = [module for module in network.modules() if isinstance(module, _ConvNorm)]
+    for block in blocks:
+        block.conv = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
+        del block.norm
