@@ -89,6 +89,7 @@ def test_checkpoints_name_fixed_classes_and_keys(ultralytics):
         "modules.necks WeaveBiFPN",
         "modules.necks _Layer",
         "modules.node FusionNode",
+        "modules.projection Projection",
         "modules.ss2d SS2D",
         "modules.ss2d PartialSS2D",
         "modules.wmf WMF",
