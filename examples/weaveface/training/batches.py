@@ -44,6 +44,9 @@ class _Plan(NamedTuple):
     owners: Tensor
 
 
+_ON_THE_DEVICE = ("pixels", "windows", "colours", "faces", "owners")  # `distort` chooses its tiles on the host.
+
+
 def _packed(image: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGBA")).view(np.int32).ravel()
 
@@ -168,7 +171,7 @@ def batches(
     ):
         if isinstance(plan, InputError):
             raise plan
-        moved = _Plan(plan.grids, *(tensor.to(device, non_blocking=device.type == "cuda") for tensor in plan[1:]))
-        plan = moved._replace(pixels=moved.pixels if cache is None else cache, distortions=plan.distortions)
-        images = _render_grids(plan, recipe.size)
+        moved = {name: getattr(plan, name).to(device, non_blocking=device.type == "cuda") for name in _ON_THE_DEVICE}
+        plan = plan._replace(**moved)
+        images = _render_grids(plan if cache is None else plan._replace(pixels=cache), recipe.size)
         yield Batch(images, plan.faces, plan.owners)
