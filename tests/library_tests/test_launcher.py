@@ -36,7 +36,8 @@ def test_offsets_count_floats_on_the_host_as_in_a_kernel():
     [
         (Matrix(torch.ones(4).double(), 4), "float64 on cpu"),
         (Matrix(torch.ones(4, device="meta"), 4), "float32 on meta"),
-        (Matrix(4096, 4), "not int"),
+        (Matrix(4096, 4), "not to int"),
+        (Matrix(torch.zeros(8).bfloat16(), 4), "not to torch.bfloat16"),
         (packed(Strided(torch.ones(4), 1, 1, 1, 1)), "a Strided is not"),
     ],
 )

@@ -13,8 +13,6 @@ from weave_kernels.cpu.simd import Pointer, pointer_type
 
 _TYPES = {int: types.int64, bool: types.int64, float: types.float64, Pointer: pointer_type, Tensor: pointer_type}
 
-DTYPES = (torch.float32, torch.bfloat16)
-
 Locate = Callable[[Tensor, tuple[int, int] | None], int]  # In place of a tensor's address, given the span that is used.
 
 
@@ -32,10 +30,16 @@ def struct_format(kind: Any) -> str:
 
 @cache
 def layout_of(annotation: Any) -> Any:
-    """None for a number, `Tensor` for a pointer, and a list for a named tuple. Numba's own types are slow to walk."""
+    """None for a number, its dtypes for a pointer, and a list for a named tuple. Numba's own types are slow to walk.
+
+    A pointer is to float32, unless its named tuple has a method `dtypes`.
+    """
     if annotation in _TYPES:
-        return Tensor if _TYPES[annotation] is pointer_type else None
-    return [layout_of(field) for field in get_type_hints(annotation).values()]
+        return (torch.float32,) if _TYPES[annotation] is pointer_type else None
+    fields = map(layout_of, get_type_hints(annotation).values())
+    return [
+        annotation.dtypes() if type(field) is tuple and hasattr(annotation, "dtypes") else field for field in fields
+    ]
 
 
 class Packed:
@@ -56,7 +60,7 @@ def to_words(layout: list[Any], values: Sequence[Any], locate: Locate | None = N
     for field, value in zip(layout, values, strict=True):
         if field is None:
             words.append(value)
-        elif field is not Tensor:
+        elif type(field) is list:
             if type(value) is not Packed:
                 words += to_words(field, value, locate)
             elif value.layout is field:
@@ -67,8 +71,8 @@ def to_words(layout: list[Any], values: Sequence[Any], locate: Locate | None = N
             words.append(0)
         else:
             x, offset, span = (value.owner, value.offset, value.span) if type(value) is Address else (value, 0, None)
-            if getattr(x, "dtype", None) not in DTYPES or not x.is_cpu:
+            if getattr(x, "dtype", None) not in field or not x.is_cpu:
                 found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
-                raise TypeError(f"a kernel takes a float32 or bfloat16 tensor on the CPU, not {found}")
+                raise TypeError(f"a kernel's pointer must be to a tensor of {field} on the CPU, not to {found}")
             words.append((locate(x, span) if locate else x.data_ptr()) + FLOAT * offset)
     return words

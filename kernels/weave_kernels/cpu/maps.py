@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from weave_kernels.cpu.arguments import DTYPES
 from weave_kernels.cpu.bfloat16 import load_halves, store_halves
 from weave_kernels.cpu.matrices import Matrix, copy_rows, get, put
 from weave_kernels.cpu.memory import prefer_huge_pages
 from weave_kernels.cpu.simd import LANES, Pointer, Vector, inline, subroutine
 from weave_kernels.cpu.tiles import load_some, store_some
+
+_DTYPES = (torch.float32, torch.bfloat16)
 
 
 class Map(NamedTuple):
@@ -21,6 +22,10 @@ class Map(NamedTuple):
     channels: int
     is_half: bool
 
+    @staticmethod
+    def dtypes() -> tuple[torch.dtype, ...]:
+        return _DTYPES
+
     @classmethod
     def of(cls, x: Tensor) -> "Map":
         x = readable(x)
@@ -28,11 +33,11 @@ class Map(NamedTuple):
 
 
 def readable(x: Tensor) -> Tensor:
-    return x if x.dtype in DTYPES else x.float()
+    return x if x.dtype in _DTYPES else x.float()
 
 
 @contextmanager
-def writing(x: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> Iterator[Tensor]:
+def writing(x: Tensor, dtypes: tuple[torch.dtype, ...] = _DTYPES) -> Iterator[Tensor]:
     """`x` if it has one of the `dtypes`, or else a float32 tensor that is copied to it afterwards."""
     written = x if x.dtype in dtypes else torch.empty_like(x, dtype=torch.float32)
     prefer_huge_pages(written)
