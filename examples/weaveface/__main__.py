@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-_FOR_DETECTION = ("PIL", "rich", "safetensors", "typer")
+_FOR_DETECTION = ("PIL", "pillow_heif", "rich", "safetensors", "typer")
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
 from weaveface.errors import InputError
 
@@ -36,19 +37,12 @@ ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image.Ima
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# Not only after a failure: Ultralytics replaces `Image.open`, and would then install a decoder of its own.
+register_heif_opener()
+
 
 def _name_of(file: Any) -> object:
     return file if isinstance(file, str | os.PathLike) else getattr(file, "name", "the given bytes")
-
-
-def _identify(file: Any) -> Image.Image:
-    try:
-        return Image.open(file, formats=[*(name for name in FORMATS if name != "HEIF"), "DIB"])
-    except UnidentifiedImageError:
-        from pillow_heif import register_heif_opener  # Most runs need not wait for its codecs to load.
-
-        register_heif_opener()
-        return Image.open(file, formats=["HEIF"])
 
 
 @contextmanager
@@ -57,7 +51,7 @@ def opened(file: Any) -> Iterator[Image.Image]:
     name = _name_of(file)
     try:
         is_pipe = hasattr(file, "read") and not (hasattr(file, "seekable") and file.seekable())
-        with _identify(BytesIO(file.read()) if is_pipe else file) as image:
+        with Image.open(BytesIO(file.read()) if is_pipe else file, formats=[*FORMATS, "DIB"]) as image:
             yield image
     except UnidentifiedImageError:
         raise InputError(f"{name}: not an image in a supported format ({', '.join(FORMATS)})") from None

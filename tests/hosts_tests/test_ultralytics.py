@@ -4,12 +4,14 @@ import sys
 import zipfile
 from copy import deepcopy
 
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
 
 from hosts_tests.support import MODES, QUICK, assert_same, calibrate, count, open_gates, run_onnx
 from weave_fusion import WMF, swap_neck
+from weaveface.images import read_size
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 
@@ -129,3 +131,9 @@ def test_models_and_options_that_cannot_work_are_refused(ultralytics):
         swap_neck(ultralytics.YOLO("yolo11n.yaml").model)
     with pytest.raises(TypeError, match="top level of a module"):
         swap_neck(ultralytics.YOLO("yolo11n.yaml"), fusion=lambda channels: WMF(channels))
+
+
+def test_weaveface_reads_heic_through_ultralytics_own_image_open(ultralytics, tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "open", ultralytics.utils.patches.image_open)
+    pillow_heif.from_pillow(Image.new("RGB", (64, 48))).save(tmp_path / "a.heic")
+    assert read_size(tmp_path / "a.heic") == (64, 48)

@@ -69,7 +69,7 @@ def test_the_face_extra_detects_and_the_command_names_what_is_missing(tmp_path):
     assert weaveface_without(BEYOND_FACE, "--version").stdout == f"weaveface {weave_fusion.__version__}\n"
     for packages, arguments, extra in (
         (["typer"], ["--help"], "face"),
-        (["safetensors"], ["detect", photo], "face"),
+        (["pillow_heif"], ["detect", photo], "face"),
         (BEYOND_FACE, ["export", tmp_path / "w.onnx"], "all"),
     ):
         result = weaveface_without(packages, *arguments)
