@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,6 +33,11 @@ settings.load_profile("unshrunk")
 def pytest_configure(config):
     # Otherwise a broken kernel would pass its tests on the portable back end.
     config.addinivalue_line("filterwarnings", "error::weave_fusion.KernelWarning")
+
+
+def pytest_collection_finish():
+    if "ultralytics" in sys.modules:
+        raise pytest.UsageError("a test file imports ultralytics, which patches Pillow: ask for its fixture instead")
 
 
 def pytest_runtest_setup(item):

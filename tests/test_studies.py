@@ -6,11 +6,11 @@ from torch import nn
 from torchvision.ops import masks_to_boxes
 
 from benchmarks.studies import lockstep
+from benchmarks.studies.augment import apply_changes, draw_changes
 from benchmarks.studies.faces import Forgetful
 from benchmarks.studies.hit_uav import AdamWLearner
 from benchmarks.studies.report import Results
 from benchmarks.studies.study import Study, Variant, with_short_run
-from benchmarks.studies.trained import apply_changes, draw_changes
 from weave_fusion import WMF2
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map
@@ -14,6 +13,7 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
+from benchmarks.studies.augment import apply_changes, draw_changes
 from benchmarks.studies.faces import NODES
 from benchmarks.studies.hit_uav import (
     CLASSES,
@@ -49,27 +49,6 @@ class _Learner(AdamWLearner):
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         found = dict(zip(("boxes", "scores", "feats"), outputs, strict=True))
         return self.criterion(found, targets)[0].sum() / len(outputs[0])
-
-
-def draw_changes(objects: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """A zoom, shift and mirroring for each image, as `affine_grid` takes them; its gain; and the objects still seen.
-
-    A row of objects is `x1 y1 x2 y2` from 0 to 1, and a class, which is -1 for padding.
-    """
-    zoom, mirror, gain, *shift = torch.rand(5, len(objects), 1).unbind()
-    scale = (0.7 + 0.8 * zoom) * torch.cat((torch.where(mirror < 0.5, -1, 1), torch.ones_like(mirror)), 1)
-    offset = 0.8 * torch.cat(shift, 1) - 0.4
-    inverse = torch.cat((torch.diag_embed(1 / scale), (-offset / scale).unsqueeze(2)), 2)
-    corners = (2 * objects[..., :4].unflatten(2, (2, 2)) - 1) * scale[:, None, None] + offset[:, None, None]
-    is_seen = (corners.mean(2).abs() < 1).all(2) & (objects[..., 4] >= 0)
-    moved = torch.cat(((corners.sort(2).values.clamp(-1, 1).flatten(2) + 1) / 2, objects[..., 4:]), 2)
-    return inverse, 0.7 + 0.6 * gain, [rows[seen] for rows, seen in zip(moved, is_seen, strict=True)]
-
-
-def apply_changes(images: Tensor, inverse: Tensor, gain: Tensor) -> Tensor:
-    grid = F.affine_grid(inverse, list(images.shape), align_corners=False)
-    changed = F.grid_sample(images.float(), grid, align_corners=False) * gain[..., None, None]
-    return changed.contiguous(memory_format=torch.channels_last)
 
 
 def _halved(photos: Any) -> Iterator[tuple[Tensor, Any]]:
