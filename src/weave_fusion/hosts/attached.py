@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from weave_fusion.hosts.common import M, host_file, host_of, placed_like
+from weave_fusion.hosts.common import host_file, host_of, placed_like
 from weave_fusion.hosts.gated import GatedNeck
 from weave_fusion.hosts.splice import require_spliceable, splice
+from weave_fusion.modules.fused import M
 from weave_fusion.modules.node import FusionNode
 
 

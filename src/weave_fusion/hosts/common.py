@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
+from weave_fusion.modules.fused import M
 from weave_fusion.modules.necks import NECKS
 from weave_fusion.ops.checks import require_choice
-
-M = TypeVar("M", bound=nn.Module)
 
 # Each has a file of its name here, with `swap(model, gated, **options)` and, if `unsplice` is too little, `remove`.
 HOSTS = ("torchvision", "effdet", "ultralytics", "transformers", "segmentation_models_pytorch")

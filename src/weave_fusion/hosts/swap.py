@@ -5,9 +5,10 @@ from typing import Any, Literal
 from torch import nn
 
 from weave_fusion.hosts.attached import require_no_neck
-from weave_fusion.hosts.common import HOSTS, M, host_file, host_of
+from weave_fusion.hosts.common import HOSTS, host_file, host_of
 from weave_fusion.hosts.gated import Gate, gates_of
 from weave_fusion.hosts.splice import unsplice
+from weave_fusion.modules.fused import M
 
 
 def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **options: Any) -> M:

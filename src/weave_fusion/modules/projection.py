@@ -26,8 +26,12 @@ class Projection(nn.Sequential, Fusable):
     def between(cls, inputs: int, outputs: int, **factory: Any) -> "Projection":
         return cls(nn.Conv2d(inputs, outputs, 1, **factory), neck_norm(outputs, **factory))
 
+    def _may_fold(self, x: Tensor) -> bool:
+        """The cheap tests come first: on a GPU, the host's time is what counts."""
+        return isinstance(x, Tensor) and x.is_cpu and len(self) == 2 and not self._why_layers(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        if len(self) != 2 or self._why_layers(x) or not x.is_cpu or isinstance(found := _WIRING.read(self), str):
+        if not self._may_fold(x) or isinstance(found := _WIRING.read(self), str):
             return super().forward(x)
         matrix, bias, gain, shift, mean, variance = found.values()
         scale = gain * (variance + self[1].eps).rsqrt()  # type: ignore[operator]

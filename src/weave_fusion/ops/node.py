@@ -51,15 +51,19 @@ def checked(inputs: Any, kept_floats: Callable[[Tensor, Any], int]) -> Any:
     )
 
 
-def empty_map(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _empty_map(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(x.shape, dtype=dtype, device=x.device, memory_format=torch.channels_last)
+
+
+def allocate_gradient(x: Tensor, _: Any) -> Tensor:
+    return _empty_map(x, x.dtype)
 
 
 def allocate_outputs(inputs: Any, normalised: int) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the moments of the channels that a BatchNorm normalises, and what the backward pass needs."""
     moments = inputs.own.new_empty((2, normalised if inputs.measures else 0), dtype=torch.float32)
     recycles = inputs.gpu.storage is None and moments.is_cpu and not isinstance(moments, FakeTensor) and inputs.kept
-    return empty_map(inputs.own, inputs.dtype), moments, (recycled if recycles else moments.new_empty)(inputs.kept)
+    return _empty_map(inputs.own, inputs.dtype), moments, (recycled if recycles else moments.new_empty)(inputs.kept)
 
 
 node = Operator(
@@ -69,6 +73,6 @@ node = Operator(
     lambda inputs: checked(inputs, lambda own, sizes: kept_floats(own, sizes, inputs.gpu.storage)),
     lambda inputs: allocate_outputs(inputs, normalised=3 * inputs.weights.skip.shape[1]),
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, _: empty_map(x, x.dtype),
+    allocate_gradient=allocate_gradient,
     saved=2,
 )

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from weave_fusion.ops.node import allocate_outputs, checked, empty_map
+from weave_fusion.ops.node import allocate_gradient, allocate_outputs, checked
 from weave_fusion.ops.operators import Operator
 from weave_kernels.interface import (
     WIDEST_VECTOR,
@@ -42,6 +42,6 @@ weave2 = Operator(
     _check,
     _allocate,
     differentiable=("own", "neighbour", "weights"),
-    allocate_gradient=lambda x, _: empty_map(x, x.dtype),
+    allocate_gradient=allocate_gradient,
     saved=2,
 )
