@@ -1,5 +1,6 @@
 """A file that is given another size than it was exported at is right, or refuses."""
 
+import onnxslim
 import pytest
 import torch
 
@@ -30,6 +31,15 @@ def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, tmp_path):
     edges = [maps(1, (1, 1), (2, 2)), maps(1, (3, 4), (7, 9))]
     assert_files_compute(node, files, tmp_path, others, may_refuse=edges)
     assert_files_compute(node, [file for file in files if file[0] != "torch.export"], tmp_path, edges)
+
+
+@pytest.mark.parametrize("fusion", ["weave", "weave2"])
+def test_onnxslim_keeps_each_padding_on_its_side(fusion, tmp_path):
+    """Ultralytics runs it on every ONNX file."""
+    node, example = Flat(long_memory(fusion)), maps(1, (6, 10), (12, 19))
+    path = write_files(node, example, tmp_path, ["ONNX by tracing"])[0][1]
+    onnxslim.slim(str(path), str(path))
+    assert_files_compute(node, [("onnxruntime", path)], tmp_path, [example])
 
 
 NEIGHBOURS = [(8, 12), (4, 6), (2, 3), (12, 18), (10, 12)]

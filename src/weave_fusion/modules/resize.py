@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from weave_fusion.ops.tracing import example_size, valid_while
+from weave_fusion.ops.tracing import example_size, valid_while, zero_padded
 
 
 def is_finer(x: Tensor, height: int, width: int) -> bool:
@@ -23,7 +23,7 @@ def downsample(x: Tensor, height: int, width: int) -> Tensor:
     """A 3x3 max pool of stride 2 over zero padding, where the size halves, rounded up or down; else an adaptive one."""
     if halves(x, height, width):
         rows, columns = 2 * height + 1 - x.shape[2], 2 * width + 1 - x.shape[3]
-        padded = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+        padded = zero_padded(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2), 1)
         return valid_while(F.max_pool2d(padded, 3, 2), rows, 2 - rows, columns, 2 - columns)
     if x.shape[2:] == (height, width):
         return valid_while(x, height * width - 2)  # Unequal sizes fail in the fusion.

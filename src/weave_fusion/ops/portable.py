@@ -9,11 +9,10 @@ are ever held.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from weave_fusion.ops import reference
-from weave_fusion.ops.tracing import example_size, is_exported, is_fixed
+from weave_fusion.ops.tracing import example_size, is_exported, is_fixed, zero_padded
 from weave_kernels.interface import ScanInputs
 
 MOST_UPDATES = 1 << 24  # Of one state of one channel, in a segment. Its backward pass holds about 32 bytes for each.
@@ -38,7 +37,7 @@ def fold(x: Tensor, size: int) -> Tensor:
     """`[batch, rows, width]` to `[batch, runs, size * width]`. An export would take a single run for a fixed size."""
     batch, rows, width = x.shape
     runs = rows // size + 2
-    return F.pad(x, (0, 0, 0, runs * size - rows)).reshape(batch, runs, size * width)
+    return zero_padded(x, (0, 0, 0, runs * size - rows), 2 * size).reshape(batch, runs, size * width)
 
 
 def _transpose(x: Tensor) -> Tensor:

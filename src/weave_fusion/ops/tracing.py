@@ -1,9 +1,11 @@
 """What code must know when a tracer, an exporter or a transform of PyTorch's is following it."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _IS_OLD = torch.__version__ < "2.14"  # In 2.11, `is_exporting()` is also true under `torch.compile`.
@@ -32,6 +34,20 @@ def example_size(size: Any, unknown: int | None = None) -> int:
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
             return int(size)
     return int(size) if unknown is None or is_fixed(size) else unknown
+
+
+def zero_padded(x: Tensor, amounts: Sequence[Any], most: int) -> Tensor:
+    """`F.pad`, by amounts that follow from sizes and are at most `most`.
+
+    onnxslim 0.1.101, which Ultralytics runs on its exports, moves such a padding in a trace to the wrong side.
+    """
+    if not torch.jit.is_tracing():
+        return F.pad(x, amounts)
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        if not (is_fixed(before) and is_fixed(after) and before == after == 0):
+            dim, wide = x.ndim - 1 - axis, F.pad(x, (0, 0) * axis + (most, most))
+            x = wide.narrow(dim, most - before, before + x.shape[dim] + after)
+    return x
 
 
 def valid_while(x: Tensor, *margins: Any) -> Tensor:

@@ -17,7 +17,7 @@ from weave_fusion.ops import backends, portable
 from weave_fusion.ops.checks import is_autocasting
 from weave_fusion.ops.reference import state_dtype
 from weave_fusion.ops.scan import ScanInputs, scan
-from weave_fusion.ops.tracing import example_size, is_fixed
+from weave_fusion.ops.tracing import example_size, is_fixed, zero_padded
 
 CHUNK = 32
 _RUN = 16  # chunks
@@ -70,7 +70,7 @@ def by_matrices(u: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
     """With no loop: inside a chunk, tokens attend to each other; between chunks, only a state passes."""
     (batch, tokens), (channels, heads, states) = u.shape[:2], (example_size(x.shape[2]) for x in (u, dt, B))
     chunks = tokens // CHUNK + 2  # An export would take a single chunk for a fixed size.
-    padded = F.pad(torch.cat((u, dt, B, C), 2), (0, 0, 0, chunks * CHUNK - tokens))
+    padded = zero_padded(torch.cat((u, dt, B, C), 2), (0, 0, 0, chunks * CHUNK - tokens), 2 * CHUNK)
     # Tokens go last, since runtimes broadcast slowly over short rows.
     chunked = padded.reshape(batch * chunks, CHUNK, channels + heads + 2 * states).transpose(1, 2)
     drive, dt, B, C = chunked.split([channels, heads, states, states], 1)
