@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers fill the cores; their threads would only spin.
     torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+gc.set_threshold(100_000)  # The compilers make millions of objects, and each full collection walks them all.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

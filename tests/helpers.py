@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from weave_kernels.cpu.simd import LANES
+
 
 def needs(package):
     return pytest.mark.skipif(find_spec(package) is None, reason=f"needs {package}")
@@ -21,6 +23,7 @@ BACKENDS = [
     pytest.param("mamba_ssm", marks=[pytest.mark.gpu, needs("selective_scan_cuda")]),
 ]
 NATIVE = ["cpu", pytest.param("triton", marks=pytest.mark.gpu)]
+on_wide_vectors = pytest.mark.skipif(LANES == 8, reason="on this processor every test has 8 lanes")
 
 
 def device_of(backend):

@@ -1,5 +1,6 @@
 """Each way to export a module, and the runtimes that take the file."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -63,6 +64,12 @@ FORMATS = {
     "AOTInductor": Format(partial(export_program, save=compile_ahead), ".pt2", ("AOTInductor",)),
 }
 QUICK_FORMATS = [name for name in FORMATS if name != "AOTInductor"]
+TRACED = ("TorchScript", "ONNX by tracing", "OpenVINO")
+
+
+def at_least(*formats):
+    """`torch.export` takes up to a minute for a model with the paper's nodes. `EVERY_FORMAT=1` leaves nothing out."""
+    return QUICK_FORMATS if os.environ.get("EVERY_FORMAT") else list(formats)
 
 
 class Flat(torch.nn.Module):

@@ -4,7 +4,7 @@ import onnxslim
 import pytest
 import torch
 
-from export_tests.formats import QUICK_FORMATS, Flat, assert_files_compute, write_files
+from export_tests.formats import TRACED, Flat, assert_files_compute, at_least, write_files
 from helpers import perturbed
 from weave_fusion import FusionNode, Weave, selective_scan
 
@@ -22,10 +22,10 @@ def long_memory(fusion):
     return node
 
 
-@pytest.mark.parametrize("fusion", ["weave", "weave2"])
-def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, tmp_path):
+@pytest.mark.parametrize(("fusion", "slow"), [("weave", "torch.export"), ("weave2", "ONNX by default")])
+def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, slow, tmp_path):
     node = Flat(long_memory(fusion))
-    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, QUICK_FORMATS, any_size=True)
+    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, at_least(*TRACED, slow), any_size=True)
     others = [maps(3, (7, 13), (13, 26)), maps(2, (200, 150), (400, 300))]
     # A program of torch.export keeps the conditions of its example: no size of 1, and padding on the same sides.
     edges = [maps(1, (1, 1), (2, 2)), maps(1, (3, 4), (7, 9))]

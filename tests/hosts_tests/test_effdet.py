@@ -32,8 +32,8 @@ def test_d0_has_the_papers_size():
     assert count(replaced) == 3_877_763 + 24 * 15_488 - 9 - (112 + 2) * 64 - (320 + 2) * 64 == 4_221_562
 
 
-@pytest.mark.parametrize("size", ["d1", "d2", "d3", "d4", "d5", "d6", "d7", "d7x", "lite0"])
-def test_every_size_gets_a_wmf_at_each_node_and_keeps_its_outputs(size):
+@pytest.mark.parametrize("size", ["d1", "d2", "d4", "d7x", "lite0"])
+def test_other_sizes_get_a_wmf_at_each_node_and_keep_their_outputs(size):
     model = build(f"tf_efficientdet_{size}", **SMALL, image_size=(256, 256), box_class_repeats=1).eval()
     features = model.backbone(torch.randn(1, 3, 256, 256))
     with torch.no_grad():

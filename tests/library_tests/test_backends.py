@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from helpers import assert_near, perturbed, pyramid
+from helpers import assert_near, on_wide_vectors, perturbed, pyramid
 from weave_fusion import SS2D, WeaveBiFPN, backend_for, use_backend
 
 
@@ -82,6 +82,7 @@ def test_the_callers_denormals_are_left_alone():
     assert torch.tensor(1e-38) * 0.01 > 0
 
 
+@on_wide_vectors
 def test_processors_with_narrower_vectors():
     script = """
 import torch, weave_fusion as wf

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from helpers import Recorder, assert_near, perturbed
+from helpers import Recorder, assert_near, on_wide_vectors, perturbed
 from weave_fusion import ResidualCBAM, use_backend
 from weave_fusion.modules.deformable import DCNv3
 from weave_fusion.modules.projection import Projection
@@ -174,6 +174,7 @@ def test_compiles_whole_and_once_for_all_sizes(name):
         assert torch.equal(compiled(x), layer(x))
 
 
+@on_wide_vectors
 def test_eight_lanes_give_the_same(tmp_path):
     """As on a processor without AVX-512."""
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}

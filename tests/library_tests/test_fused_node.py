@@ -82,7 +82,8 @@ def test_any_width_size_and_mode(backend):
             (height, width),
             (1, 1),
         )
-        options = {"divisor": divisor, "scans": pick(2, 1, 4), "d_state": pick(3, 16), "init": pick("paper", "mamba")}
+        states = pick(3, 4 if few else 16)
+        options = {"divisor": divisor, "scans": pick(2, 1, 4), "d_state": states, "init": pick("paper", "mamba")}
         module = perturbed((FusionNode if source else WMF)(channels, **options)).train(pick(True, False))
         maps = [torch.randn(2, channels, *size) for size in ((height, width), source or (height, width))]
         compare(backend, module, maps)

@@ -128,7 +128,8 @@ def test_every_run_gives_the_same_bits(backend):
 @pytest.mark.parametrize("training", [False, True])
 def test_opcheck(training):
     with Recorder() as recorder:
-        FusionNode(32, "weave2").train(training)(*pyramid([32, 32], 3, 4))
+        # No padding, which is never read and so never written.
+        FusionNode(32, "weave2", memory=range(1, 17)).train(training)(*pyramid([32, 32], 3, 4))
     ((operator, arguments),) = recorder.calls
     assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

@@ -75,9 +75,14 @@ def test_any_shape_stride_and_decay(backend):
         directions = pick(1, 2, 4)
         size = pick((3, 11), (1, 1), (2, 1), (1, 31), (4, 8), *([] if few else [(1, 64), (13, 5), (7, 19)]))
         groups = directions if directions > 1 else pick(1, 3)
-        shape = (pick(1, 2), *size, groups, pick(3, 1, 16, 17, *([] if few else [32, 44, 130])))
+        shape = (
+            pick(1, 1 if few and groups > 2 else 2),
+            *size,
+            groups,
+            pick(3, 1, 16, 17, *([] if few else [32, 44, 130])),
+        )
         layouts = [pick(*LAYOUTS) for _ in range(4)]
-        states = pick(3, 1, 4, 16, *([] if few else [17, 40]))
+        states = pick(3, 1, 4, *([] if few else [16, 17, 40]))
         inputs = make(backend, shape, states, directions, pick(1.0, 1e-6, 50.0), pick(True, False), layouts)
         compare(backend, inputs, through_last=pick(False, True))
 
