@@ -1,5 +1,6 @@
 """What the GPU path costs, counted without a GPU. The host's times need ptxsim, a stand-in driver, in ../shared."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -104,6 +105,8 @@ def registers(capability: int, dtype: torch.dtype) -> list[dict[str, Any]]:
 def host_time() -> list[dict[str, Any]]:
     """The stand-in driver returns at once. The maps are tiny, so PyTorch's CPU kernels stand for its launches."""
     sys.path.insert(0, str(PTXSIM))
+    sys.dont_write_bytecode = True
+    sys.setdlopenflags(os.RTLD_LAZY)  # It lacks cuStreamIsCapturing, which Triton 3.9 links but does not call.
     import ptxsim
 
     ptxsim.install(H100, execute=False)

@@ -67,9 +67,7 @@ def _runs(model: nn.Module, images: Tensor, stem: Path) -> dict[str, Work]:
     model = (_Dense(model) if hasattr(model, "transform") else model).eval()
     expected = tree_leaves(model(images))[0]
     torch.onnx.export(model, (images,), stem.with_suffix(".onnx"), opset_version=18, dynamo=False)
-    torch.jit.trace(model, images, strict=False, check_trace=False).save(stem.with_suffix(".pt"))
     loaded = {name: load(stem.with_suffix(".onnx")) for name, load in READ_ONNX.items()}
-    loaded["TorchScript"] = RUNTIMES["TorchScript"](stem.with_suffix(".pt"))
     for name, run in loaded.items():
         require_agreement(name, torch.tensor(run(images.numpy())[0]), expected, 0.1 if "bf16" in name else 1e-3)
     return {name: partial(run, images.numpy()) for name, run in loaded.items()}

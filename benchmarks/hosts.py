@@ -9,6 +9,9 @@ from functools import partial
 from itertools import product
 from typing import Annotated, Any, NamedTuple
 
+import efficientdet  # noqa: F401  It makes effdet importable on every torch.
+
+# isort: split
 import segmentation_models_pytorch as smp
 import torch
 import transformers

@@ -2,8 +2,11 @@
 
 import copy
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
+import efficientdet  # noqa: F401  It makes effdet importable on every torch.
+
+# isort: split
 import torch
 import torch.nn.functional as F
 from effdet import get_efficientdet_config
@@ -14,8 +17,6 @@ from weave_fusion import SS2D
 from weave_fusion.ops.reference import in_mambas_layout, to_maps
 
 HAS_MAMBA_SSM = find_spec("selective_scan_cuda") is not None
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def per_token_loop(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ class _AuthorsSS2D(SS2D):
         return to_maps(sequences, self.scans, height, width).sum(3).permute(0, 3, 1, 2).float()
 
 
-def as_its_authors_run_it(model: Model) -> Model:
+def as_its_authors_run_it[Model: nn.Module](model: Model) -> Model:
     """A copy that runs layer by layer, with flipped copies, on mamba-ssm's kernel or else the loop."""
     model = copy.deepcopy(model)
     for module in model.modules():

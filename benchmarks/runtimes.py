@@ -59,7 +59,7 @@ RUNTIMES: dict[str, Callable[[Path], Run]] = {
     "onnxruntime": in_onnxruntime,
     "OpenVINO": in_openvino,
     "OpenCV": in_opencv,
-    "TorchScript": partial(_in_pytorch, lambda path: torch.jit.load(path)),
+    "TorchScript": partial(_in_pytorch, lambda path: torch.jit.load(path)),  # type: ignore[attr-defined]
     "torch.export": partial(_in_pytorch, lambda path: torch.export.load(path).module()),
     "AOTInductor": partial(_in_pytorch, lambda path: torch._inductor.aoti_load_package(path)),
 }

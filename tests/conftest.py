@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from helpers import ALL_TESTS
 from weave_kernels.cpu import guards
 
 # Importing these would import Ultralytics ahead of the fixture that keeps it off the network.
@@ -18,6 +20,7 @@ if not torch.cuda.is_available() and find_spec("triton"):
     from interpreted_triton import interpret
 
     interpret()
+import_module("efficientdet")  # It makes effdet importable on every torch.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers fill the cores; their threads would only spin.
     torch.set_num_threads(1)
@@ -45,6 +48,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slow") and not ALL_TESTS:
+        pytest.skip("slow: set ALL_TESTS=1")
     torch.manual_seed(0)
     # The examples' long trainings would take three times as long, on kernels that the other tests have checked.
     guards.ENABLED = item.path.parent.name not in ("efficientdet_tests", "weaveface_tests")

@@ -1,5 +1,6 @@
 """What the library's tests share."""
 
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -23,7 +24,13 @@ BACKENDS = [
     pytest.param("mamba_ssm", marks=[pytest.mark.gpu, needs("selective_scan_cuda")]),
 ]
 NATIVE = ["cpu", pytest.param("triton", marks=pytest.mark.gpu)]
+ALL_TESTS = bool(os.environ.get("ALL_TESTS"))
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")  # torch 2.16 keeps only the ONNX exporter that traces.
 on_wide_vectors = pytest.mark.skipif(LANES == 8, reason="on this processor every test has 8 lanes")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def device_of(backend):

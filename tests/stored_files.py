@@ -7,10 +7,13 @@ import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
+
+with patch("torch.jit.script", lambda function: function, create=True):  # The release does not do this itself.
+    from effdet import create_model
 
 import torch
 from accelerate import Accelerator
-from effdet import create_model
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from ultralytics import YOLO
 

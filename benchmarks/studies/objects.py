@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import efficientdet  # noqa: F401  It makes effdet importable on every torch.
+
+# isort: split
 import torch
 from accelerate import Accelerator
 from effdet import EfficientDet

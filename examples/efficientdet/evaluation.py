@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -23,7 +23,6 @@ from .data import EvaluationSet
 from .model import Architecture
 
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-T = TypeVar("T")
 
 
 class Detection(NamedTuple):
@@ -32,7 +31,7 @@ class Detection(NamedTuple):
     score: float
 
 
-def with_progress(batches: Iterable[T], title: str, accelerator: Accelerator) -> Iterable[T]:
+def with_progress[T](batches: Iterable[T], title: str, accelerator: Accelerator) -> Iterable[T]:
     console = Console(stderr=True)
     is_shown = accelerator.is_main_process and console.is_terminal
     return track(batches, title, console=console, transient=True, disable=not is_shown)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, MappingView
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from io import BytesIO
-from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -33,9 +33,7 @@ FORMATS = {
 SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes.split()}
 CHANNELS = (1, 3, 4)
 
-ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor"
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+type ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor
 
 # Not only after a failure: Ultralytics replaces `Image.open`, and would then install a decoder of its own.
 register_heif_opener()
@@ -128,7 +126,9 @@ def read_size(path: os.PathLike[str]) -> tuple[int, int]:
         return (image.height, image.width) if sideways else image.size
 
 
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Future[Result]]:
+def read_ahead[Item, Result](
+    read: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Future[Result]]:
     """`read` of each item in order, running in threads at most `threads` items ahead of the consumer.
 
     Anything but a plain container may refill one buffer, or rewrite one file, for each item. So it is asked for the

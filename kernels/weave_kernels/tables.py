@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 
-Table = TypeVar("Table", bound=tuple)
 _SHAPES: dict[type, list[Callable[[Any], tuple[int, ...]]]] = {}
 
 
-def table(kind: type[Table]) -> type[Table]:
+def table[Table: tuple](kind: type[Table]) -> type[Table]:
     _SHAPES[kind] = [hint.__metadata__[0] for hint in get_type_hints(kind, include_extras=True).values()]
     return kind
 
@@ -35,7 +34,7 @@ def counts_of(kind: Any, sizes: Any) -> list[int]:
     return [prod(shape) for shape in _shapes(kind, sizes)]
 
 
-def conforming(tensors: Table, sizes: Any) -> Table:
+def conforming[Table: tuple](tensors: Table, sizes: Any) -> Table:
     """Contiguous, and of the table's shapes: kernels read raw memory."""
     if [x.shape for x in tensors] != _shapes(tensors.__class__, sizes):
         raise ValueError(misfit(tensors, sizes))

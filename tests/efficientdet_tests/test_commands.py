@@ -32,8 +32,8 @@ def log(out):
 
 def test_fits_four_images_and_draws_them(folder, tmp_path):
     out = tmp_path / "run"
-    fit = ["--limit", 4, "--epochs", 60, "--scales", 1, 1, "--lr", 6e-3, "--val", folder, "--val-every", 100]
-    run("train", folder, "--out", out, *SMALL, *fit)
+    fit = ["--limit", 4, "--fusion", "weave2", "--epochs", 40, "--scales", 1, 1, "--lr", 6e-3]
+    run("train", folder, "--out", out, *SMALL, *fit, "--val", folder, "--val-every", 100)
     assert log(out)[-1]["AP50"] >= 0.8
     run("evaluate", out, folder, "--out", out / "eval", "--pictures", 2, "--threshold", 0, "--workers", 0)
     assert json.loads((out / "eval" / "metrics.json").read_text())["AP50"] == pytest.approx(log(out)[-1]["AP50"])

@@ -1,6 +1,5 @@
 """Each way to export a module, and the runtimes that take the file."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 from export_tests.alone import run_alone
-from helpers import assert_near
+from helpers import ALL_TESTS, HAS_TORCHSCRIPT, assert_near
 
 
 def free_sizes(inputs, any_size):
@@ -24,7 +23,8 @@ def trace(module, inputs, path, any_size):
 
 def onnx_by_tracing(module, inputs, path, any_size):
     names = [f"input{index}" for index in range(len(inputs))]
-    axes = {name: {0: "batch", 2: f"{name}_height", 3: f"{name}_width"} for name in names} if any_size else None
+    free = {name: [0, *range(2, x.ndim)] for name, x in zip(names, inputs, strict=True)}
+    axes = {name: {axis: f"{name}_{axis}" if axis else "batch" for axis in free[name]} for name in names if any_size}
     torch.onnx.export(module, inputs, path, input_names=names, dynamic_axes=axes, opset_version=18, dynamo=False)
 
 
@@ -36,8 +36,11 @@ def convert_to_openvino(module, inputs, path, any_size):
     import openvino
 
     shapes = None if any_size else [x.shape for x in inputs]
-    traced = torch.jit.trace(module, inputs, check_trace=False)
-    openvino.save_model(openvino.convert_model(traced, input=shapes, example_input=inputs), path, False)
+    if HAS_TORCHSCRIPT:
+        source = torch.jit.trace(module, inputs, check_trace=False)
+    else:
+        source = torch.export.export(module, inputs, dynamic_shapes=free_sizes(inputs, any_size))
+    openvino.save_model(openvino.convert_model(source, input=shapes, example_input=inputs), path, False)
 
 
 def export_program(module, inputs, path, any_size, save=torch.export.save):
@@ -63,13 +66,15 @@ FORMATS = {
     "torch.export": Format(export_program, ".pt2", ("torch.export",)),
     "AOTInductor": Format(partial(export_program, save=compile_ahead), ".pt2", ("AOTInductor",)),
 }
+if not HAS_TORCHSCRIPT:
+    del FORMATS["TorchScript"]
 QUICK_FORMATS = [name for name in FORMATS if name != "AOTInductor"]
-TRACED = ("TorchScript", "ONNX by tracing", "OpenVINO")
+TRACED = ("ONNX by tracing", *(("TorchScript", "OpenVINO") if HAS_TORCHSCRIPT else ()))
 
 
 def at_least(*formats):
-    """`torch.export` takes up to a minute for a model with the paper's nodes. `EVERY_FORMAT=1` leaves nothing out."""
-    return QUICK_FORMATS if os.environ.get("EVERY_FORMAT") else list(formats)
+    """`torch.export` takes up to a minute for a model with the paper's nodes."""
+    return QUICK_FORMATS if ALL_TESTS else list(formats)
 
 
 class Flat(torch.nn.Module):

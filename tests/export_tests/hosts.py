@@ -41,9 +41,9 @@ HOSTS = {"torchvision": torchvision_retinanet, "effdet": effdet}
 # Of `tiny`. All formats take a minute for some of these, so each has one that is always tested.
 LARGE_HOSTS = {
     "RT-DETR": "ONNX by tracing",
-    "RT-DETRv2": "TorchScript",
-    "D-FINE": "TorchScript",
-    "Deformable DETR": "TorchScript",
+    "RT-DETRv2": "ONNX by tracing",
+    "D-FINE": "ONNX by tracing",
+    "Deformable DETR": "torch.export",
     "UperNet": "ONNX by tracing",
     "smp FPN": "torch.export",
     "smp UPerNet": "OpenVINO",

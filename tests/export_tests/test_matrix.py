@@ -10,7 +10,7 @@ from torchvision.transforms.functional import to_tensor
 
 from export_tests.formats import QUICK_FORMATS, READ_ONNX, TRACED, Flat, assert_files_compute, at_least, write_files
 from export_tests.hosts import HOSTS
-from helpers import perturbed
+from helpers import HAS_TORCHSCRIPT, perturbed
 from hosts_tests.support import calibrate, open_gates
 from weave_fusion import WMF, WMF2, swap_neck
 from weaveface import Config, WeaveFace
@@ -40,7 +40,9 @@ def test_ultralytics_own_exports(ultralytics, name, fusion, neck, tmp_path, monk
 
     onnx = export(format="onnx")
     files = [(runtime, onnx) for runtime in READ_ONNX]
-    files += [("OpenVINO", export(format="openvino") / f"{name}.xml"), ("TorchScript", export(format="torchscript"))]
+    if HAS_TORCHSCRIPT:  # Ultralytics needs it for both.
+        files += [("OpenVINO", export(format="openvino") / f"{name}.xml")]
+        files += [("TorchScript", export(format="torchscript"))]
     # The first output is the predictions, with a segmenter's prototypes.
     assert_files_compute(Flat(yolo.model, lambda model, x: model(x)[0]), files, tmp_path, [(photo,)], 1e-3)
 
@@ -49,12 +51,13 @@ def test_weaveface(tmp_path):
     network = perturbed(WeaveFace(Config(neck="fpn", scans=1)))
     model, rgb = Flat(Candidates(network)), torch.randint(256, (2, 1, 64, 96, 3), dtype=torch.uint8)
     calibrate(model, torch.randint(256, (4, 64, 96, 3), dtype=torch.uint8))
-    files = write_files(model, (rgb[0],), tmp_path, at_least("TorchScript", "OpenVINO", "torch.export"))
+    files = write_files(model, (rgb[0],), tmp_path, at_least())
     export_onnx(network, tmp_path / "command.onnx")
     files += [(runtime, tmp_path / "command.onnx") for runtime in READ_ONNX]
     assert_files_compute(model, files, tmp_path, [(rgb[1],)], 1e-3)
 
 
+@pytest.mark.slow
 def test_compiled_ahead_of_time(tmp_path):
     both = torch.nn.ModuleList([WMF(8, scans=1, d_state=4), WMF2(8)])
     wmf, maps = Flat(perturbed(both), lambda both, *x: [each(*x) for each in both]), tuple(torch.randn(2, 1, 8, 4, 6))

@@ -46,7 +46,7 @@ NEIGHBOURS = [(8, 12), (4, 6), (2, 3), (12, 18), (10, 12)]
 PAIRS = [*(((4, 6), size) for size in NEIGHBOURS), ((1, 1), (1, 1))]
 
 
-@pytest.mark.parametrize("name", ["TorchScript", "ONNX by tracing", "ONNX by default", "OpenVINO"])
+@pytest.mark.parametrize("name", [*TRACED, "ONNX by default"])
 def test_sizes_that_call_for_another_resizing(name, tmp_path):
     def each_on_its_pair(nodes, *given):
         return [node(own, neighbour) for node, own, neighbour in zip(nodes, given[::2], given[1::2], strict=True)]
@@ -67,5 +67,5 @@ def test_selective_scan_at_other_lengths(tmp_path):
     A = -torch.rand(4, 3)
     options = {"delta_softplus": True, "return_last_state": True}
     scan = Flat(None, lambda _, u, delta, B, C: selective_scan(u, delta, A, B, C, **options))
-    files = write_files(scan, sequences(30), tmp_path, ["TorchScript"])
+    files = write_files(scan, sequences(30), tmp_path, ["ONNX by tracing"], any_size=True)
     assert_files_compute(scan, files, tmp_path, [sequences(1), sequences(20_000)])

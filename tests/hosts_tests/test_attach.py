@@ -6,6 +6,7 @@ import timm
 import torch
 from torch import nn
 
+from helpers import HAS_TORCHSCRIPT
 from hosts_tests.support import open_gates
 from weave_fusion import GatedNeck, attach_neck, remove_neck
 
@@ -98,6 +99,7 @@ def test_torch_compile_does_not_reuse_the_plain_models_graph(side):
         torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(images), model(images))
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
 def test_torch_jit_script_refuses_instead_of_leaving_the_neck_out():
     model = attach_neck(nn.Identity(), [8, 16], after="", fusion="sum")
     with pytest.raises(torch.jit.frontend.NotSupportedError, match="variable number of arguments"):

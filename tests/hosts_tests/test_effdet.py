@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from effdet import DetBenchPredict, DetBenchTrain, EfficientDet, get_efficientdet_config
 
+from helpers import slow
 from hosts_tests.support import MODES, assert_same, calibrate, count, open_gates, run_onnx, without_gradient
 from weave_fusion import WMF, swap_neck
 
@@ -81,7 +82,7 @@ def test_host_checkpoints_load_after_a_gated_swap_and_keys_stay_fixed():
     assert {f"fpn.cell.2.fnode.7.combine.{key}" for key in ("gate.weight", "weave.fusion.mix.bias")} < set(missing)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [slow("gated"), "replace"])
 def test_compiles_and_exports(mode, tmp_path):
     model, images = build(**SMALL, fpn_cell_repeats=1, num_levels=3, max_level=5), torch.randn(2, 3, 128, 256)
     model = calibrate(open_gates(swap_neck(model, mode=mode)), images)

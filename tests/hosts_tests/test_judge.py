@@ -100,6 +100,7 @@ def test_what_is_left_after_the_undo_is_the_host_and_opens_without_us(ultralytic
     swap_neck(yolo := ultralytics.YOLO("yolo11n.yaml")).load(hosts["ultralytics"]).save(tmp_path / "woven.pt")
     remove_neck(ultralytics.YOLO(tmp_path / "woven.pt")).save(tmp_path / "plain.pt")
     code = """
+        import efficientdet  # It makes effdet importable on every torch.
         from ultralytics import YOLO
         models, images = torch.load("models.pt", weights_only=False)
         result = {name: model(images) for name, model in models.items()}

@@ -119,7 +119,6 @@ def test_half_compile_and_export(ultralytics):
         assert_same(torch.compile(network, fullgraph=True, backend="eager")(images)[0], expected)
     options = {"imgsz": 64, "batch": 8, "device": "cpu"}
     assert_same(run_onnx(model.export(format="onnx", simplify=False, **options), images), [expected])
-    assert_same(torch.jit.load(model.export(format="torchscript", **options))(images), expected)
 
 
 def test_models_and_options_that_cannot_work_are_refused(ultralytics):

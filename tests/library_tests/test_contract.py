@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import BACKENDS, NATIVE, assert_near, device_of, perturbed, pyramid
+from helpers import BACKENDS, NATIVE, assert_near, device_of, perturbed, pyramid, slow
 from weave_fusion import FUSIONS, NECKS, SS2D, WMF2, Deweave, FusionNode, Weave, use_backend, use_fast_path
 
 
@@ -58,6 +58,11 @@ def case(request):
     return perturbed(Case(request.param)).eval()
 
 
+# Compilers take seconds for each scan, and these cases have the code of others.
+REPEATS = ("fpn", "panet", "weave", "concat_ss2d")
+few_cases = pytest.mark.parametrize("case", [slow(x) if x in REPEATS else x for x in NAMES], indirect=True)
+
+
 def assert_all_near(actual, expected, tolerance=1e-4):
     for ours, exact in zip(actual, expected, strict=True):
         assert_near(torch.as_tensor(ours), exact, tolerance)
@@ -75,6 +80,7 @@ def every_size_dynamic(maps):
     return (tuple({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC} for _ in maps),)
 
 
+@few_cases
 def test_compiles_once_for_all_sizes(case):
     torch.compiler.reset()
     compiled = torch.compile(case.train(), fullgraph=True, dynamic=True, backend="aot_eager")
@@ -85,7 +91,7 @@ def test_compiles_once_for_all_sizes(case):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@pytest.mark.parametrize("name", ["bifpn", "sum_ss2d", "weave2"])
+@pytest.mark.parametrize("name", ["bifpn", slow("sum_ss2d"), "weave2"])
 def test_compiles_with_inductor(backend, name):
     case = perturbed(Case(name, device=device_of(backend)))
     maps, twin = case.example(device=device_of(backend)), copy.deepcopy(case)
@@ -94,6 +100,7 @@ def test_compiles_with_inductor(backend, name):
 
 
 @pytest.mark.parametrize("backend", ["auto", "cpu"])
+@few_cases
 def test_torch_export(case, backend):
     """Free sizes take PyTorch seconds for each portable scan, so `export_tests` has those."""
     maps, saved, keeps_kernels = case.example(), io.BytesIO(), backend == "cpu"
@@ -108,6 +115,7 @@ def test_torch_export(case, backend):
 
 
 @pytest.mark.parametrize("dynamo", [True, False], ids=["default exporter", "TorchScript exporter"])
+@few_cases
 def test_onnx(case, dynamo, tmp_path):
     maps, path = case.example(), tmp_path / "model.onnx"
     names = [f"map{index}" for index in range(len(maps))]

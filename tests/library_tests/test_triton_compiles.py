@@ -7,13 +7,15 @@ import sys
 
 import pytest
 
-from helpers import needs
+from helpers import needs, slow
 
 pytestmark = needs("triton")
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # A T4's.
 SIMULATE = """
-import runpy, sys, weave_fusion
+import os, runpy, sys, weave_fusion
+sys.dont_write_bytecode = True
+sys.setdlopenflags(os.RTLD_LAZY)  # The simulator lacks cuStreamIsCapturing, which Triton 3.9 links but does not call.
 if {is_weave2}:  # The simulator's check builds only the paper's node.
     node = weave_fusion.FusionNode
     weave_fusion.FusionNode = lambda channels, init: node(channels, "weave2")
@@ -30,7 +32,11 @@ def run(*command):
 
 @pytest.mark.parametrize(
     ("capability", "channels", "dtype", "fusion"),
-    [(90, 64, "bfloat16", "weave"), (75, 328, "float32", "weave"), (75, 160, "float16", "weave2")],
+    [
+        (90, 64, "bfloat16", "weave"),
+        slow(75, 328, "float32", "weave"),
+        (75, 160, "float16", "weave2"),
+    ],
 )
 def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, fusion):
     report = json.loads(run("-m", "offline_triton", json.dumps([capability, channels, dtype, fusion])))

@@ -28,7 +28,8 @@ def test_each_stage_matches_the_authors(golden, authors_state, layout, device):
 
 
 def test_matches_the_authors_end_to_end_at_every_tap(golden, authors_state):
-    network, actual = from_authors_state(authors_state).eval(), {}
+    """In float64, so that the only rounding is the file's own, which its random neck raises to 4e-5."""
+    network, actual = from_authors_state(authors_state).eval().double(), {}
     for name, stage in network.named_children():
         stage.register_forward_hook(
             lambda _, __, maps, name=name: actual.update({f"tap/{name}/{level}": x for level, x in enumerate(maps)})
@@ -36,13 +37,13 @@ def test_matches_the_authors_end_to_end_at_every_tap(golden, authors_state):
 
     def go_on_from_the_files_last_bits(_, __, maps):
         """Processors round convolutions in their own ways, and the golden's random neck would make that 2e-4."""
-        exact = [golden[f"tap/backbone/{level}"] for level in range(3)]
+        exact = [golden[f"tap/backbone/{level}"].double() for level in range(3)]
         assert max(map(relative_error, maps, exact)) < 1e-5
         return exact
 
     network.backbone.register_forward_hook(go_on_from_the_files_last_bits)
     with torch.no_grad():
-        actual.update(network(golden["image"])._asdict())
+        actual.update(network(golden["image"].double())._asdict())
     compared = [key for key in golden if key != "image" and not key.startswith("state/")]
     assert len(compared) == 21
     for key in compared:

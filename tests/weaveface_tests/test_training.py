@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torchvision.ops import box_iou
 
+from helpers import slow
 from weave_fusion import no_decay_parameters
 from weaveface import Config, Detector, InputError, Recipe, WeaveFace, load, save
 from weaveface.images import read_image
@@ -180,7 +181,7 @@ def test_two_runs_cannot_share_a_folder(toy_labels, tmp_path, monkeypatch):
         assert "another run is training" in run("train", toy_labels, *SHORT_OPTIONS, "--out", tmp_path).stderr
 
 
-@pytest.mark.parametrize("recipe", [(), ("--recipe", "quick", "--size", "72")])
+@pytest.mark.parametrize("recipe", [slow(()), ("--recipe", "quick", "--size", "72")])
 def test_two_processes_in_mixed_precision_with_images_without_faces(toy_labels, tmp_path, recipe):
     lines = toy_labels.read_text().splitlines()
     toy_labels.write_text("\n".join(lines[:2] + lines[2::2]))

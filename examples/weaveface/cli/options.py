@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,8 +14,6 @@ from weaveface.settings import (
     Execution,
     Recipe,
 )
-
-Settings = TypeVar("Settings", Config, Recipe, Execution)
 
 
 def model_option(text: str) -> Any:
@@ -52,7 +50,7 @@ Cache = Annotated[bool, execution_option("Keep all images decoded on the device.
 Workers = Annotated[int | None, execution_option("Loading processes for each training process.")]
 
 
-def settings_from(kind: type[Settings], options: Mapping[str, Any]) -> Settings:
+def settings_from[Settings: (Config, Recipe, Execution)](kind: type[Settings], options: Mapping[str, Any]) -> Settings:
     if kind is Recipe and None not in (options["epochs"], options["minutes"]):
         raise InputError("give either --epochs or --minutes")
     make: Any = Recipe.named if kind is Recipe else kind

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -15,7 +15,6 @@ from weaveface.labels import Labelled, image_folder, list_problems, read_labels
 
 # The published labels have a few stray boxes. More than this means the wrong images or coordinates.
 MAX_STRAY_SHARE = 0.01
-Pixels = TypeVar("Pixels")
 
 
 class Example(NamedTuple):
@@ -74,7 +73,9 @@ def read_examples(
     return examples, strays
 
 
-def decoded(examples: Sequence[Example], convert: Callable[[Image.Image], Pixels]) -> Iterator[tuple[Example, Pixels]]:
+def decoded[Pixels](
+    examples: Sequence[Example], convert: Callable[[Image.Image], Pixels]
+) -> Iterator[tuple[Example, Pixels]]:
     """Decodes and converts the images in threads. At the end, an error names all that are damaged."""
     damaged = []
     futures = read_ahead(lambda each: convert(read_image(each.path)), examples, psutil.cpu_count())

@@ -59,7 +59,7 @@ def turn_points(points: np.ndarray, angle: float, stretch: float, side: int) -> 
 
 def draw_distortion(points: np.ndarray, side: int, rng: np.random.Generator) -> tuple[Distortion, np.ndarray]:
     """A distortion for a tile with these faces, and where it puts them."""
-    angle, stretch, cover = 0.0, 1.0, []
+    angle, stretch, cover = 0.0, 1.0, list[Any]()
     if (turn := rng.random()) < TILTED + LYING:
         angle = math.radians(rng.normal(0, TILT_DEGREES) if turn < TILTED else rng.uniform(-1, 1) * LYING_DEGREES)
         stretch = rng.lognormal(0, STRETCH)

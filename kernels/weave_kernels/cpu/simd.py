@@ -7,7 +7,7 @@ latency. Arithmetic repeats the narrower operand, and may fuse a multiply with a
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, config, types
@@ -15,9 +15,9 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_jitable, register_model
 
-Vector: TypeAlias = Any
-Quad: TypeAlias = Any
-Pointer: TypeAlias = Any
+Vector = Any
+Quad = Any
+Pointer = Any
 
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in FEATURES else 8

@@ -8,7 +8,6 @@ from torch import nn
 from weave_fusion.hosts.common import host_file, host_of, placed_like
 from weave_fusion.hosts.gated import GatedNeck
 from weave_fusion.hosts.splice import require_spliceable, splice
-from weave_fusion.modules.fused import M
 from weave_fusion.modules.node import FusionNode
 
 
@@ -19,7 +18,7 @@ def require_no_neck(model: nn.Module) -> None:
         )
 
 
-def attach_neck(
+def attach_neck[M: nn.Module](
     model: M,
     channels: Sequence[int],
     *,

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from weave_fusion.modules.fused import M
 from weave_fusion.modules.necks import NECKS
 from weave_fusion.ops.checks import require_choice
 
@@ -30,7 +29,7 @@ def build_neck(neck: str, in_channels: Sequence[int], out_channels: int, **optio
     return NECKS[neck](in_channels, out_channels, **options)
 
 
-def placed_like(new: M, host: nn.Module) -> M:
+def placed_like[M: nn.Module](new: M, host: nn.Module) -> M:
     """`new`, on the device and in the dtype and training mode of `host`."""
     weight = next(host.parameters(), None)
     return (new if weight is None else new.to(weight.device, weight.dtype)).train(host.training)

@@ -8,10 +8,9 @@ from weave_fusion.hosts.attached import require_no_neck
 from weave_fusion.hosts.common import HOSTS, host_file, host_of
 from weave_fusion.hosts.gated import Gate, gates_of
 from weave_fusion.hosts.splice import unsplice
-from weave_fusion.modules.fused import M
 
 
-def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **options: Any) -> M:
+def swap_neck[M: nn.Module](model: M, *, mode: Literal["gated", "replace"] = "gated", **options: Any) -> M:
     """Gives a model a WMF neck, in place, and returns it.
 
     Load the host's weights first. Build the optimizer, and wrap in DDP or `torch.compile`, afterwards.
@@ -40,7 +39,7 @@ def swap_neck(model: M, *, mode: Literal["gated", "replace"] = "gated", **option
     return model
 
 
-def remove_neck(model: M) -> M:
+def remove_neck[M: nn.Module](model: M) -> M:
     """Undoes a gated `swap_neck` or an `attach_neck`, in place, and returns the model.
 
     What is left is a plain host that saves and loads without this package. Its weights stay as they are now, so it

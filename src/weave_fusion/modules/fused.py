@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,6 @@ from torch.nn.modules import module as hooks
 from weave_fusion.ops import backends
 from weave_fusion.ops.checks import is_autocasting
 from weave_fusion.ops.tracing import is_exported
-
-M = TypeVar("M", bound=nn.Module)
 
 _PARTS = ("_layer_by_layer", "_scan", "scan_inputs", "_context", "_sample_inputs", "_project_back")  # Of our modules.
 _METHODS = ("forward", "_conv_forward", *_PARTS)
@@ -170,7 +168,7 @@ class Fusable(nn.Module):
         return problem and f"it {problem}"
 
 
-def blank(kind: Callable[..., M], *sizes: Any) -> M:
+def blank[M: nn.Module](kind: Callable[..., M], *sizes: Any) -> M:
     """A module without weights, for `Wiring.run`. Under `torch.func` no parameter could be made."""
     with torch._C._DisableFuncTorch():
         return kind(*sizes, device="meta")
@@ -185,7 +183,7 @@ def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def use_fast_path(model: M, enabled: bool = True) -> M:
+def use_fast_path[M: nn.Module](model: M, enabled: bool = True) -> M:
     """Switches every module in `model` that has fused kernels between those and its layers, and returns the model.
 
     The layers still run their scan on the back end that `use_backend` chooses.

@@ -13,7 +13,8 @@ _IS_OLD = torch.__version__ < "2.14"  # In 2.11, `is_exporting()` is also true u
 
 def is_exported() -> bool:
     """An exported model holds standard operators only."""
-    return torch.jit.is_tracing() or (torch.compiler._is_exporting_flag if _IS_OLD else torch.compiler.is_exporting())
+    compiler: Any = torch.compiler
+    return torch.jit.is_tracing() or (compiler._is_exporting_flag if _IS_OLD else compiler.is_exporting())
 
 
 def is_transformed() -> bool:
