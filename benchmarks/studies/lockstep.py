@@ -36,6 +36,11 @@ class _Mixed(nn.Module):
         return tree_map(Tensor.float, outputs)
 
 
+def _has_bfloat16(device: torch.device) -> bool:
+    """Without the instructions, a CPU takes fifteen times as long as in float32."""
+    return device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def checkpoint_of(study: Study, variant: str, seed: int) -> Path:
     return study.folder / f"{variant.replace(',', '').replace(' ', '-')}-{seed}.safetensors"
 
@@ -58,7 +63,7 @@ class _Run:
         self.learner, self.share = study.learner(variant, device), study.variants[variant].share
         self.path, self.budget, self.steps, self.seconds = checkpoint_of(study, variant, seed), budget, 0, 0.0
         self.stream = torch.cuda.Stream() if device.type == "cuda" else None
-        self.mixed = _Mixed(self.learner, study.is_mixed)
+        self.mixed = _Mixed(self.learner, study.is_mixed and _has_bfloat16(device))
         self.network: Any = None if self.stream else self.mixed
         self.losses: deque[Tensor] = deque(maxlen=100)
         if self.path.exists():
