@@ -50,13 +50,17 @@ def train(
     device: str = DEFAULT_DEVICE,
     jobs: Annotated[int, Option(min=1, help="Processes, each of which trains a seed or scores a run.")] = 1,
     workers: Annotated[int, Option(min=0, help="Loading processes for each seed.")] = 2,
+    tune: Annotated[bool, Option(help="Score HIT-UAV's validation split, and publish nothing.")] = False,
 ) -> None:
     """Train and score a study's variants, and rewrite its table and plot. Repeat the command to resume."""
-    study, results = STUDIES[name](data, out / name), Results.read(_file(name))
+    if tune and name == "faces":
+        raise typer.BadParameter("--tune is for HIT-UAV: the faces have only the split that is reported")
+    study, results = STUDIES[name](data, out / name, "val" if tune else "test"), Results.read(_file(name))
     budget = Budget(None, 60 * minutes) if minutes else Budget(steps, None)
     groups = [(seed, list(study.variants)) for seed in range(seeds)]
     results.runs = running.run(study, groups, budget, device, jobs, workers)
-    _publish(name, results)
+    if not tune:
+        _publish(name, results)
 
 
 def _step(detector: nn.Module, images: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ def _start_process() -> None:
 
 def _score(study: Study, variant: str, seed: int, device: str) -> dict[str, Any]:
     checkpoint = checkpoint_of(study, variant, seed)
-    if not (file := checkpoint.with_suffix(".json")).exists():
+    if not (file := checkpoint.with_suffix(f".{study.split}.json")).exists():
         (groups, header), detector = read_checkpoint(checkpoint), study.detector(variant)
         detector.load_state_dict(groups[""])
         row = {"variant": variant, "seed": seed, "steps": header["steps"], "loss": round(header["loss"], 4)}
