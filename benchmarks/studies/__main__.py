@@ -33,7 +33,8 @@ def _file(name: str) -> Path:
 def _publish(name: str, results: Results) -> None:
     results.write(_file(name))
     if results.milliseconds and results.runs:
-        note = f"Trained on {results.runs[0]['machine']}. Timed on {results.timed_on}."
+        machines = "; and on ".join(dict.fromkeys(run["machine"] for run in results.runs))
+        note = f"Trained on {machines}. Timed on {results.timed_on}."
         publish("claims.md", f"study-{name}", "cpu", results.table(STUDIES[name].variants), note)
         timed = {each: found for each in STUDIES if (found := Results.read(_file(each))).milliseconds}
         plot(timed, DOCS / "studies.png")

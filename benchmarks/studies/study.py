@@ -17,6 +17,7 @@ SHORT = ", short"
 class Variant(NamedTuple):
     neck: Mapping[str, Any]  # The options of the neck or the swap. Empty for the detector as it comes.
     share: float = 1.0  # Of the budget.
+    gate_pace: float = 1.0  # The gates' learning rate over the others'.
 
 
 def with_short_run(variants: Mapping[str, Variant]) -> dict[str, Variant]:
@@ -49,7 +50,7 @@ class Study(ABC):
     variants: ClassVar[Mapping[str, Variant]]  # The first is the one that the others are compared with.
     batch_size: ClassVar[int]
     timed_size: ClassVar[tuple[int, int]]
-    is_mixed: ClassVar[bool] = True  # It trains under bfloat16 autocast.
+    is_mixed: ClassVar[bool] = True  # It trains under bfloat16 autocast, where the device has that.
 
     @abstractmethod
     def detector(self, variant: str) -> nn.Module:
