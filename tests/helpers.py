@@ -41,6 +41,11 @@ def is_interpreted(backend):
     return backend == "triton" and not torch.cuda.is_available()
 
 
+def skip_if_slow_in_the_interpreter(backend):
+    if is_interpreted(backend) and not ALL_TESTS:
+        pytest.skip("slow in Triton's interpreter: set ALL_TESTS=1")
+
+
 def assert_near(actual, expected, tolerance=1e-4, name="", floor=0.0):
     """The largest error, relative to the largest expected value or to `floor`, is within the tolerance."""
     assert actual.shape == expected.shape, name

@@ -15,6 +15,7 @@ from examples.efficientdet.cli import app
 from examples.efficientdet.coco import read_labels
 from examples.efficientdet.model import Architecture
 from examples.efficientdet.training import Recipe, Trainer
+from helpers import slow
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--no-pretrained", "--image-size", 128, "--batch-size", 4, "--workers", 0]
@@ -30,6 +31,7 @@ def log(out):
     return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_fits_four_images_and_draws_them(folder, tmp_path):
     out = tmp_path / "run"
     fit = ["--limit", 4, "--fusion", "weave2", "--epochs", 40, "--scales", 1, 1, "--lr", 6e-3]
@@ -42,7 +44,7 @@ def test_fits_four_images_and_draws_them(folder, tmp_path):
     assert Image.open(out / "eval" / "000-0.jpg").getchannel("G").getextrema()[1] > 200  # The yellow of a box.
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "momentum"])
+@pytest.mark.parametrize("optimizer", ["adamw", slow("momentum")])
 def test_a_resumed_run_equals_an_uninterrupted_one(folder, tmp_path, optimizer):
     command = ["train", folder, *SMALL, "--epochs", 2, "--wmf", "gated", "--optimizer", optimizer, "--out"]
     run(*command, tmp_path / "whole")
@@ -118,6 +120,7 @@ def test_a_diverged_epoch_is_not_saved(folder, tmp_path):
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "run" / "last.safetensors").values())
 
 
+@pytest.mark.slow
 def test_two_processes_train_on_batches_with_no_object_and_share_validation(folder, document, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

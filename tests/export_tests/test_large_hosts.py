@@ -9,7 +9,7 @@ from helpers import slow
 from hosts_tests.support import calibrate, open_gates
 
 
-@pytest.mark.parametrize("host", [x if x in ("RT-DETR", "UperNet", "smp UPerNet") else slow(x) for x in LARGE_HOSTS])
+@pytest.mark.parametrize("host", [x if x in ("RT-DETR", "smp UPerNet") else slow(x) for x in LARGE_HOSTS])
 def test_large_host(host, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # ONNX has no operator for its assertions.
     formats = [name for name in at_least(LARGE_HOSTS[host]) if (host, name) not in FAIL_WITHOUT_A_NECK_TOO]

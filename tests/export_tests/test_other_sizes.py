@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from export_tests.formats import TRACED, Flat, assert_files_compute, at_least, write_files
-from helpers import perturbed
+from helpers import perturbed, slow
 from weave_fusion import FusionNode, Weave, selective_scan
 
 
@@ -22,10 +22,10 @@ def long_memory(fusion):
     return node
 
 
-@pytest.mark.parametrize(("fusion", "slow"), [("weave", "torch.export"), ("weave2", "ONNX by default")])
-def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, slow, tmp_path):
+@pytest.mark.parametrize(("fusion", "formats"), [("weave", TRACED), ("weave2", (*TRACED, "torch.export"))])
+def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, formats, tmp_path):
     node = Flat(long_memory(fusion))
-    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, at_least(*TRACED, slow), any_size=True)
+    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, at_least(*formats), any_size=True)
     others = [maps(3, (7, 13), (13, 26)), maps(2, (200, 150), (400, 300))]
     # A program of torch.export keeps the conditions of its example: no size of 1, and padding on the same sides.
     edges = [maps(1, (1, 1), (2, 2)), maps(1, (3, 4), (7, 9))]
@@ -46,7 +46,7 @@ NEIGHBOURS = [(8, 12), (4, 6), (2, 3), (12, 18), (10, 12)]
 PAIRS = [*(((4, 6), size) for size in NEIGHBOURS), ((1, 1), (1, 1))]
 
 
-@pytest.mark.parametrize("name", [*TRACED, "ONNX by default"])
+@pytest.mark.parametrize("name", [*TRACED, slow("ONNX by default")])
 def test_sizes_that_call_for_another_resizing(name, tmp_path):
     def each_on_its_pair(nodes, *given):
         return [node(own, neighbour) for node, own, neighbour in zip(nodes, given[::2], given[1::2], strict=True)]

@@ -48,6 +48,7 @@ def test_a_new_process_loads_each_model_with_its_neck(saved):
     torch.testing.assert_close(in_a_new_process(code, folder), expected["woven"])
 
 
+@pytest.mark.slow
 def test_without_us_the_hosts_load_what_was_undone_and_refuse_the_rest(saved):
     folder, expected = saved
     code = f"""

@@ -9,6 +9,7 @@ from torchvision.models import detection, get_model
 from torchvision.models.detection.backbone_utils import mobilenet_backbone, resnet_fpn_backbone
 
 from benchmarks.harness import peak_megabytes
+from helpers import slow
 from hosts_tests.support import MODES, assert_same, calibrate, open_gates, run_onnx, without_gradient
 from weave_fusion import swap_neck
 from weave_fusion.hosts.torchvision import GatedPyramid
@@ -118,7 +119,7 @@ def test_autocast_keeps_the_hosts_dtype(mode):
         assert {level.dtype for level in backbone(torch.rand(1, 3, 64, 64)).values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["gated", slow("replace")])
 def test_compiles_and_exports(mode):
     backbone = open_gates(swap_neck(small_backbone(), mode=mode, num_layers=1)).eval()
     images = torch.rand(1, 3, 64, 96)
@@ -128,7 +129,7 @@ def test_compiles_and_exports(mode):
         assert_same(torch.export.export(backbone, (images,)).module()(images), expected)
 
 
-@pytest.mark.parametrize("body", ["resnet", "mobilenet"])
+@pytest.mark.parametrize("body", [slow("resnet"), "mobilenet"])
 def test_a_whole_detector_exports_to_onnx_for_other_sizes(body, tmp_path):
     """torchvision's detectors need the TorchScript exporter. MobileNet's two levels are of one size."""
     backbone = (
@@ -147,6 +148,7 @@ def test_a_whole_detector_exports_to_onnx_for_other_sizes(body, tmp_path):
     assert_same(run_onnx(path, image), list(model([image])[0].values()))
 
 
+@pytest.mark.slow
 def test_memory_is_linear_up_to_faster_rcnn_at_800_by_1333():
     """The finest level is then 200 x 336, which weaves into 134,400 tokens of 256 channels."""
     pyramid = swap_neck(bare_pyramid([8] * 4, 256), mode="replace", num_layers=1).fpn.eval()

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from helpers import slow
 from hosts_tests.support import without_gradient
 from hosts_tests.tiny import DETR, TRANSFORMERS, detector, labels_for, resnet
 from weave_fusion import WMF, from_pretrained, remove_neck, swap_neck
@@ -23,7 +24,7 @@ def trainer_for(model, name, folder):
     return transformers.Trainer(model, arguments, collate, examples)
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.parametrize("name", [x if x in ("RT-DETR", "UperNet") else slow(x) for x in TRANSFORMERS])
 def test_their_trainer_trains_saves_and_resumes_the_neck(name, tmp_path):
     model = swap_neck(TRANSFORMERS[name](), width=16)
     mixes = {wmf.mix.weight: wmf.mix.weight.clone() for wmf in model.modules() if isinstance(wmf, WMF)}

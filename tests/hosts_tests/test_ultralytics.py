@@ -108,6 +108,7 @@ def test_a_predictor_from_before_the_swap_is_not_reused(ultralytics):
     assert any(isinstance(module, WMF) for module in model.predictor.model.model.modules())
 
 
+@pytest.mark.slow
 def test_half_compile_and_export(ultralytics):
     model, images = swap_neck(ultralytics.YOLO("yolo11n.yaml")), torch.rand(8, 3, 64, 64)
     network = calibrate(open_gates(model.model), images)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import perturbed
+from helpers import perturbed, slow
 from hosts_tests.support import MODES, QUICK, calibrate, open_gates
 from weave_fusion import no_decay_parameters, remove_neck, swap_neck, wmf_share
 from weave_fusion.hosts.gated import gates_of
@@ -93,7 +93,7 @@ def test_a_run_that_began_with_the_stock_groups_resumes_with_them(ultralytics, y
     assert decay_by_name(resumed) == decay_by_name(first)
 
 
-@pytest.mark.parametrize("name", ["yolo11n-seg", "yolo11n-pose", "yolo11n-obb", "yolo26n-seg"])
+@pytest.mark.parametrize("name", [*map(slow, ("yolo11n-seg", "yolo11n-pose", "yolo11n-obb")), "yolo26n-seg"])
 def test_every_task_keeps_its_outputs_trains_and_is_undone(ultralytics, yolo_data, name):
     model, images = ultralytics.YOLO(f"{name}.yaml"), torch.rand(2, 3, 64, 64)
     before = calibrate(model.model, images)(images)
@@ -109,6 +109,7 @@ def test_every_task_keeps_its_outputs_trains_and_is_undone(ultralytics, yolo_dat
     assert not any("weave" in key for key in remove_neck(model).state_dict())
 
 
+@pytest.mark.slow
 def test_two_processes_train_one_neck(ultralytics, yolo_data):
     from hosts_tests.cpu_workers import TwoWorkers
 

@@ -83,6 +83,7 @@ def test_the_callers_denormals_are_left_alone():
 
 
 @on_wide_vectors
+@pytest.mark.slow
 def test_processors_with_narrower_vectors():
     script = """
 import torch, weave_fusion as wf

@@ -59,7 +59,7 @@ def case(request):
 
 
 # Compilers take seconds for each scan, and these cases have the code of others.
-REPEATS = ("fpn", "panet", "weave", "concat_ss2d")
+REPEATS = ("fpn", "panet", "weave", "node", "sum_ss2d", "concat_ss2d")
 few_cases = pytest.mark.parametrize("case", [slow(x) if x in REPEATS else x for x in NAMES], indirect=True)
 
 
@@ -91,7 +91,7 @@ def test_compiles_once_for_all_sizes(case):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@pytest.mark.parametrize("name", ["bifpn", slow("sum_ss2d"), "weave2"])
+@pytest.mark.parametrize("name", [slow("bifpn"), slow("sum_ss2d"), "weave2"])
 def test_compiles_with_inductor(backend, name):
     case = perturbed(Case(name, device=device_of(backend)))
     maps, twin = case.example(device=device_of(backend)), copy.deepcopy(case)

@@ -175,6 +175,7 @@ def test_compiles_whole_and_once_for_all_sizes(name):
 
 
 @on_wide_vectors
+@pytest.mark.slow
 def test_eight_lanes_give_the_same(tmp_path):
     """As on a processor without AVX-512."""
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import ALL_TESTS, BACKENDS, assert_near, device_of, is_interpreted
+from helpers import BACKENDS, assert_near, device_of, is_interpreted, skip_if_slow_in_the_interpreter
 from weave_fusion import WMF, WeaveBiFPN, load_authors_state, use_backend
 from weave_fusion.modules.authors import authors_keys
 
@@ -16,8 +16,7 @@ def below(tensors, prefix):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("channels", "divisor", "scans"), [(64, 2, 2), (48, 1, 4), (80, 4, 2)])
 def test_wmf(shared, backend, channels, divisor, scans):
-    if is_interpreted(backend) and (scans == 4 or not ALL_TESTS):
-        pytest.skip("takes a minute in Triton's interpreter")
+    skip_if_slow_in_the_interpreter(backend)
     golden = load_file(shared / f"golden/wmf_c{channels}_n{divisor}_s{scans}.safetensors", device_of(backend))
     wmf = WMF(channels, divisor, scans, device=device_of(backend))
     load_authors_state(wmf, below(golden, "state/"))
@@ -42,7 +41,7 @@ def test_wmf(shared, backend, channels, divisor, scans):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_neck(shared, backend):
     if is_interpreted(backend):
-        pytest.skip("takes a minute in Triton's interpreter")
+        pytest.skip("takes too long in Triton's interpreter")
     golden = load_file(shared / "golden/weaveface.safetensors", device_of(backend))
     neck = WeaveBiFPN([16, 16, 16], device=device_of(backend)).eval()
     load_authors_state(neck, below(golden, "state/weave_bifpn."))

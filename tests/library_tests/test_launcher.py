@@ -92,6 +92,7 @@ print(f"{{out.item():.1f}}", "cached" if probe.compiled.cache_hits else "compile
 EDIT = "pathlib.Path('weave_kernels/constants.py').write_text('LN_2 = 5.0')"
 
 
+@pytest.mark.slow
 def test_the_cache_on_disk(tmp_path):
     def call(before="", cache=tmp_path / "cache", **environment):
         command = [sys.executable, "-c", CALL.format(before=before)]

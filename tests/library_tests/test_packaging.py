@@ -63,6 +63,7 @@ def weaveface_without(packages, *arguments):
     return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_face_extra_detects_and_the_command_names_what_is_missing(tmp_path):
     photo = ROOT / "docs" / "photo.jpg"
     assert "1 face, drawn" in weaveface_without(BEYOND_FACE, "detect", photo, "--draw", tmp_path).stdout

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from helpers import Recorder, assert_near, device_of, needs, perturbed
+from helpers import Recorder, assert_near, device_of, needs, perturbed, slow
 from weave_fusion import use_backend
 from weave_fusion.modules.deformable import DCNv3, deformable_sample
 from weave_fusion.ops import context
@@ -83,7 +83,7 @@ def test_the_layer_takes_the_kernels_by_itself():
 
 
 @needs("triton")
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [slow(80), 90])
 def test_the_triton_kernels_compile_once_for_all_sizes(capability):
     from offline_triton import environment_without_interpreter
 

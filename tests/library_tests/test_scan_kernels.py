@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.harness import peak_megabytes
-from helpers import BACKENDS, KERNELS, NATIVE, assert_near, device_of, is_interpreted
+from helpers import BACKENDS, KERNELS, NATIVE, assert_near, device_of, is_interpreted, skip_if_slow_in_the_interpreter
 from weave_fusion import use_backend
 from weave_fusion.ops import portable, reference
 from weave_fusion.ops.scan import scan
@@ -106,6 +106,7 @@ def test_splits_of_the_work(backend, shape, states, directions, layout):
 
 @pytest.mark.parametrize("backend", FAST)
 def test_more_chunks_than_the_carry_has_segments(backend):
+    skip_if_slow_in_the_interpreter(backend)
     compare(backend, make(backend, (1, 1, 1070, 1, 2), states=2, decay=1e-3), through_last=True)
 
 

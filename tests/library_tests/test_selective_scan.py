@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import BACKENDS, assert_near, device_of, needs
+from helpers import BACKENDS, assert_near, device_of, needs, skip_if_slow_in_the_interpreter
 from weave_fusion import selective_scan, use_backend
 
 BATCH, CHANNELS, STATES, LENGTH = 2, 6, 3, 5
@@ -62,6 +62,8 @@ def test_the_signature_is_mambas():
     ],
 )
 def test_outputs_and_gradients(backend, B, C, extras):
+    if "constant" in (B, C):
+        skip_if_slow_in_the_interpreter(backend)
     given = arguments(B, C, extras)
     ours = {name: x.to(device_of(backend), copy=True).requires_grad_() for name, x in given.items()}
     exact = {name: x.double().requires_grad_() for name, x in given.items()}

@@ -33,7 +33,7 @@ def run(*command):
 @pytest.mark.parametrize(
     ("capability", "channels", "dtype", "fusion"),
     [
-        (90, 64, "bfloat16", "weave"),
+        slow(90, 64, "bfloat16", "weave"),
         slow(75, 328, "float32", "weave"),
         (75, 160, "float16", "weave2"),
     ],

@@ -24,6 +24,7 @@ def test_the_table_pairs_differences_by_seed():
     ]
 
 
+@pytest.mark.slow
 def test_ablations_train_each_variant_and_resume(toy_labels, tmp_path):
     validation = ("--val-images", toy_labels.parent / "images", "--val-truth", toy_labels)
     command = ("ablate", toy_labels, *validation, "--epochs", "1", "--size", "72", "--cpu", "--cache")

@@ -35,6 +35,7 @@ PHOTOS = (
 )
 
 
+@pytest.mark.slow
 def test_a_short_training_finds_its_faces(shared, tmp_path):
     folder, examples = shared / "data" / "widerface" / "train", []
     labels = {image.name: image.points for image in read_labels(folder / "label.txt")}
@@ -75,6 +76,7 @@ def test_weight_decay_spares_the_scans_on_request():
     assert (spared["weight_decay"], len(spared["params"])) == (0, len(no_decay_parameters(network)))
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(toy_labels, tmp_path):
     command = ["train", toy_labels, *SHORT_OPTIONS, "--out"]
     killed = [*command, tmp_path / "killed", "--save-seconds", "0"]
