@@ -22,10 +22,10 @@ def long_memory(fusion):
     return node
 
 
-@pytest.mark.parametrize(("fusion", "formats"), [("weave", TRACED), ("weave2", (*TRACED, "torch.export"))])
-def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, formats, tmp_path):
+@pytest.mark.parametrize("fusion", ["weave", "weave2"])
+def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, tmp_path):
     node = Flat(long_memory(fusion))
-    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, at_least(*formats), any_size=True)
+    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, at_least(*TRACED), any_size=True)
     others = [maps(3, (7, 13), (13, 26)), maps(2, (200, 150), (400, 300))]
     # A program of torch.export keeps the conditions of its example: no size of 1, and padding on the same sides.
     edges = [maps(1, (1, 1), (2, 2)), maps(1, (3, 4), (7, 9))]

@@ -60,6 +60,7 @@ def test_train_val_predict_save_and_load(ultralytics, data, mode):
     assert torch.equal(*found)
 
 
+@pytest.mark.slow
 def test_a_process_that_never_swapped_resumes_the_run(ultralytics, data):
     def interrupt(trainer):
         raise KeyboardInterrupt

@@ -91,7 +91,8 @@ def test_compiles_once_for_all_sizes(case):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@pytest.mark.parametrize("name", [slow("bifpn"), slow("sum_ss2d"), "weave2"])
+@pytest.mark.parametrize("name", ["bifpn", "sum_ss2d", "weave2"])
+@pytest.mark.slow
 def test_compiles_with_inductor(backend, name):
     case = perturbed(Case(name, device=device_of(backend)))
     maps, twin = case.example(device=device_of(backend)), copy.deepcopy(case)

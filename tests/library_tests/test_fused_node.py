@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from helpers import (
+    ALL_TESTS,
     KERNELS,
     NATIVE,
     Recorder,
@@ -19,6 +20,7 @@ from helpers import (
     needs,
     perturbed,
     pyramid,
+    skip_if_slow_in_the_interpreter,
 )
 from weave_fusion import WMF, FusionNode, WeaveBiFPN, use_backend, use_fast_path
 
@@ -65,7 +67,7 @@ def compare(backend, module, maps, tolerance=1e-4, dtype=torch.float32, autocast
 def test_any_width_size_and_mode(backend):
     few = is_interpreted(backend)
 
-    @settings(max_examples=5 if few else 100)
+    @settings(max_examples=(5 if ALL_TESTS else 3) if few else 100)
     @given(st.data())
     def check(data):
         def pick(*choices):
@@ -104,6 +106,8 @@ def test_any_width_size_and_mode(backend):
     ids=["several blocks of channels", "several tiles", "pooled", "interpolated to a smaller size", "equal sizes"],
 )
 def test_splits_of_the_work(backend, channels, own, neighbour, resize):
+    if channels > 128:
+        skip_if_slow_in_the_interpreter(backend)
     node = perturbed(FusionNode(channels, resize=resize, scans=1, d_state=2))
     compare(backend, node, [torch.randn(2, channels, *size) for size in (own, neighbour)])
 

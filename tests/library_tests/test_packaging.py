@@ -31,6 +31,7 @@ def install(source, target):
     return sorted(path.relative_to(target) for path in target.glob("weave*/**/*") if path.suffix in (".py", ".typed"))
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_with_no_compiler_and_no_triton(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")

@@ -101,6 +101,8 @@ def test_any_shape_stride_and_decay(backend):
     ids=["four directions", "two blocks of channels", "three passes of states", "the most states"],
 )
 def test_splits_of_the_work(backend, shape, states, directions, layout):
+    if states == 256:
+        skip_if_slow_in_the_interpreter(backend)
     compare(backend, make(backend, shape, states, directions, 0.1, layouts=[layout] * 4), backend != "mamba_ssm")
 
 

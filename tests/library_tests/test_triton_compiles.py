@@ -30,13 +30,10 @@ def run(*command):
     return subprocess.check_output([sys.executable, *command], env=environment_without_interpreter(), text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "channels", "dtype", "fusion"),
-    [
-        slow(90, 64, "bfloat16", "weave"),
-        slow(75, 328, "float32", "weave"),
-        (75, 160, "float16", "weave2"),
-    ],
+    [(90, 64, "bfloat16", "weave"), (75, 328, "float32", "weave"), (75, 160, "float16", "weave2")],
 )
 def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, fusion):
     report = json.loads(run("-m", "offline_triton", json.dumps([capability, channels, dtype, fusion])))
@@ -51,7 +48,7 @@ def test_kernels_compile_once_for_all_sizes(capability, channels, dtype, fusion)
             assert (kernel["shared"], kernel["stack"]) == (0, 0), kernel
 
 
-@pytest.mark.parametrize(("fusion", "sizes"), [("weave", "d_state=8,h=3,w=11"), ("weave2", "h=9,w=15")])
+@pytest.mark.parametrize(("fusion", "sizes"), [slow("weave", "d_state=8,h=3,w=11"), ("weave2", "h=9,w=15")])
 def test_the_compiled_code_in_both_orders_of_its_threads(shared, fusion, sizes):
     """The simulator prints a line for each case, and more for each race or stray access."""
     cases = [f"86,24,float32,1,train,b=1,{sizes},rev={order}" for order in (0, 1)]

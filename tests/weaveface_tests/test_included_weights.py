@@ -7,6 +7,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import weaveface
+from helpers import slow
 from weaveface.faces import Faces, suppress
 from weaveface.model.network import Candidates
 from weaveface.settings import DEFAULT_THRESHOLD
@@ -71,8 +72,9 @@ def test_a_blank_picture_has_no_faces(colour):
     assert len(weaveface.Detector()(Image.new("RGB", (640, 480), colour))) == 0
 
 
-def test_the_export_finds_the_same_faces_with_standard_operators(three_sizes, tmp_path):
-    assert run("export", tmp_path / "w.onnx").exit_code == 0
+@pytest.mark.parametrize("name", [slow("paper"), "slim"])
+def test_the_export_finds_the_same_faces_with_standard_operators(name, three_sizes, tmp_path):
+    assert run("export", tmp_path / "w.onnx", "--weights", name).exit_code == 0
     assert "already exists" in run("export", tmp_path / "w.onnx").stderr
     assert {node.domain for node in onnx.load(tmp_path / "w.onnx").graph.node} == {""}
     assert weaveface.__path__[0].encode() not in (tmp_path / "w.onnx").read_bytes()
@@ -81,12 +83,12 @@ def test_the_export_finds_the_same_faces_with_standard_operators(three_sizes, tm
     def exported(rgb):
         return [torch.from_numpy(x) for x in session.run(["boxes", "scores", "landmarks"], {"image": rgb.numpy()})]
 
-    (photo, boxes), detector = three_sizes, weaveface.Detector(device="cpu")
+    (photo, boxes), detector = three_sizes, weaveface.Detector(name, device="cpu")
     found = suppress(Faces(*exported(detector.prepare(photo).views[0][None]))[0], DEFAULT_THRESHOLD)
     torch.testing.assert_close(vars(found), vars(detector(photo)), rtol=1e-4, atol=1e-3)
     assert len(found) == 3
     assert box_iou(boxes, found.boxes).amax(1).min() > 0.6
     for shape in [(1, 1, 1, 3), (2, 97, 250, 3)]:
         rgb = torch.randint(256, shape, dtype=torch.uint8)
-        for actual, expected in zip(exported(rgb), Candidates(weaveface.load())(rgb), strict=True):
+        for actual, expected in zip(exported(rgb), Candidates(weaveface.load(name))(rgb), strict=True):
             assert relative_error(actual, expected) < 1e-4
