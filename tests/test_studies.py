@@ -1,8 +1,5 @@
 """The studies' arithmetic, batches and resuming. Their results are in benchmarks/results."""
 
-import copy
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -14,9 +11,7 @@ from benchmarks.studies.faces import Forgetful
 from benchmarks.studies.hit_uav import AdamWLearner
 from benchmarks.studies.report import Results
 from benchmarks.studies.study import Study, Variant, with_short_run
-from hosts_tests.conftest import ultralytics  # noqa: F401
-from hosts_tests.support import open_gates
-from weave_fusion import WMF2, GatedNeck
+from weave_fusion import WMF2
 
 
 def test_differences_pair_seeds_and_equal_time_gives_the_baseline_the_steps_that_fit():
@@ -57,27 +52,6 @@ class Squares(AdamWLearner):
 
     def loss(self, outputs, targets):
         return (outputs - targets).square().mean()
-
-
-def test_only_the_gates_take_their_own_pace():
-    neck = nn.Sequential(GatedNeck([8, 8], fusion="sum"))
-    learner, before = Squares(neck, 0.01, gate_pace=20), copy.deepcopy(neck.state_dict())
-    for x in neck.parameters():
-        x.grad = torch.ones_like(x)
-    learner.update(0.5)
-    moved = {name: (before[name] - x).mean().item() for name, x in neck.named_parameters()}
-    assert moved["0.gates.1.weight"] == pytest.approx(0.1, rel=1e-3)
-    assert moved["0.neck.projections.0.0.bias"] == pytest.approx(0.005, rel=1e-3)
-
-
-def test_a_swapped_yolo_goes_on_from_its_backbones_levels(ultralytics):  # noqa: F811
-    from benchmarks.studies.trained import BACKBONE_LEVELS, Trained, _Learner, _run_layers
-
-    detector, images = open_gates(Trained(Path(), Path()).detector("gated sum")), torch.randn(2, 3, 64, 64)
-    levels = _run_layers(detector.model[:11], {-1: images})
-    boxes, scores, _ = _Learner(detector, BACKBONE_LEVELS, 0.1, 1)(*(levels[index] for index in BACKBONE_LEVELS))
-    whole = detector(images)
-    torch.testing.assert_close((boxes, scores), (whole["boxes"], whole["scores"]))
 
 
 class Toy(Study):

@@ -45,21 +45,17 @@ def scores_of(labels: Labels, found: list[list[Detection]]) -> Scores:
 
 
 class AdamWLearner(Learner):
-    """A warm-up and a cosine, with no start of its own for any layer."""
+    """A warm-up and a cosine, with no start or rate of its own for any layer."""
 
-    def __init__(self, detector: nn.Module, lr: float, gate_pace: float = 1.0) -> None:
+    def __init__(self, detector: nn.Module, lr: float) -> None:
         super().__init__()
         self.detector, self.lr = detector, lr
         groups = param_groups_weight_decay(detector, WEIGHT_DECAY, no_weight_decay_list=no_decay_parameters(detector))
-        gates = {x: None for name, x in detector.named_parameters() if ".gates." in name}
-        groups = [group | {"params": [x for x in group["params"] if x not in gates]} for group in groups]
-        groups.append({"params": list(gates), "weight_decay": 0.0, "pace": gate_pace})
         self.optimizer = torch.optim.AdamW(groups, lr, fused=True)
         self.trained = [parameter for group in groups for parameter in group["params"]]
 
     def update(self, progress: float) -> None:
-        rate = self.lr * min(1, 0.01 + progress / WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
         for group in self.optimizer.param_groups:
-            group["lr"] = rate * group.get("pace", 1)
+            group["lr"] = self.lr * min(1, 0.01 + progress / WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
         nn.utils.clip_grad_norm_(self.trained, MAX_GRADIENT_NORM)
         self.optimizer.step()

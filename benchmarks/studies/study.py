@@ -17,7 +17,6 @@ SHORT = ", short"
 class Variant(NamedTuple):
     neck: Mapping[str, Any]  # The options of the neck or the swap. Empty for the detector as it comes.
     share: float = 1.0  # Of the budget.
-    gate_pace: float = 1.0  # The gates' learning rate over the others'.
 
 
 def with_short_run(variants: Mapping[str, Variant]) -> dict[str, Variant]:

@@ -1,6 +1,6 @@
 """Study 3: a YOLO11n that is trained on HIT-UAV, and gated necks on it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,31 +33,17 @@ from weave_fusion import closed_gates, swap_neck
 from weaveface.training.muon import Muon
 
 HEIGHT, WIDTH = PHOTO_HEIGHT // 2, PHOTO_WIDTH // 2
-BACKBONE_LEVELS = (4, 6, 10)  # The layers that its neck reads.
-GATE_PACE = 10  # Adam moves a gate by at most the rate in a step, so a short run could not open one otherwise.
-GATED = {f"gated {name}": NODES[name]._replace(gate_pace=GATE_PACE) for name in ("sum", "WMF", "weave2")}
-
-
-def _run_layers(layers: Iterable[Any], outputs: dict[int, Any]) -> dict[int, Any]:
-    """Goes on from the outputs of earlier layers, by their index. That of the images is -1."""
-    for layer in layers:
-        is_one = isinstance(layer.f, int)
-        inputs = [outputs[layer.i - 1 if source == -1 else source] for source in ([layer.f] if is_one else layer.f)]
-        outputs[layer.i] = layer(inputs[0] if is_one else inputs)
-    return outputs
+GATED = {f"gated {name}": NODES[name] for name in ("sum", "WMF", "weave2")}
 
 
 class _Learner(AdamWLearner):
-    """Trains the layers after `given`, whose outputs are its inputs."""
-
-    def __init__(self, detector: Any, given: tuple[int, ...], lr: float, gate_pace: float) -> None:
-        super().__init__(detector, lr, gate_pace)
-        detector.args, self.given = get_cfg(), given
+    def __init__(self, detector: Any, lr: float) -> None:
+        super().__init__(detector, lr)
+        detector.args = get_cfg()
         self.criterion = detector.init_criterion()
 
-    def forward(self, *inputs: Tensor) -> Any:
-        layers = list(self.detector.model)[self.given[-1] + 1 :]
-        found = _run_layers(layers, dict(zip(self.given, inputs, strict=True)))[layers[-1].i]
+    def forward(self, images: Tensor) -> Any:
+        found = self.detector(images)
         return found["boxes"], found["scores"], [x.detach()[:, :1] for x in found["feats"]]  # Only their sizes count.
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
@@ -81,7 +67,6 @@ class Host(Study):
 
     name, batch_size, timed_size, lr = "host", 16, (HEIGHT, WIDTH), 6e-3
     variants = {"host": Variant({})}  # noqa: RUF012
-    given: tuple[int, ...] = (-1,)
 
     def detector(self, variant: str, weights: Any = None) -> Any:
         detector, neck = DetectionModel("yolo11n.yaml", nc=len(CLASSES), verbose=False), self.variants[variant].neck
@@ -91,8 +76,7 @@ class Host(Study):
 
     def learner(self, variant: str, device: torch.device) -> Learner:
         start = self.start()
-        detector = self.detector(variant, start).to(device, memory_format=torch.channels_last)
-        learner = _Learner(detector, self.given, self.lr, self.variants[variant].gate_pace)
+        learner = _Learner(self.detector(variant, start).to(device, memory_format=torch.channels_last), self.lr)
         if start is None:  # From random weights, Muon gets further in the same time.
             learner.optimizer = Muon.of(learner.detector, self.lr, WEIGHT_DECAY)
         return learner
@@ -132,20 +116,13 @@ class Host(Study):
 
 
 class Trained(Host):
-    """Goes on from the first seed of `Host`, whose folder is beside this one. All variants share its backbone."""
+    """Goes on from the first seed of `Host`, whose folder is beside this one."""
 
-    name, batch_size, lr, given = "trained", 8, 1e-3, BACKBONE_LEVELS
-    variants = with_short_run({"no swap": Variant({}), **GATED, "gated weave2, slow gates": NODES["weave2"]})
+    name, batch_size, lr = "trained", 8, 1e-3
+    variants = with_short_run({"no swap": Variant({}), **GATED})
 
     def start(self) -> dict[str, Tensor]:
         return read_checkpoint(checkpoint_of(Host(self.data, self.folder.with_name(Host.name)), "host", 0))[0][""]
-
-    def batches(self, seed: int, step: int, device: torch.device, workers: int) -> Iterator[tuple[tuple, Any]]:
-        host = self.detector("no swap", self.start()).to(device, memory_format=torch.channels_last)
-        backbone = host.eval().requires_grad_(False).model[: self.given[-1] + 1]
-        for (images,), targets in super().batches(seed, step, device, workers):
-            outputs = _run_layers(backbone, {-1: images})
-            yield tuple(outputs[index] for index in self.given), targets
 
     def score(self, detector: Any, device: torch.device) -> Scores:
         scores = super().score(detector, device)
