@@ -25,7 +25,9 @@ def long_memory(fusion):
 @pytest.mark.parametrize("fusion", ["weave", "weave2"])
 def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, tmp_path):
     node = Flat(long_memory(fusion))
-    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, at_least(*TRACED), any_size=True)
+    # From a program of torch.export, OpenVINO's converter cannot take the check of free sizes.
+    formats = [name for name in at_least(*TRACED) if name != "OpenVINO" or name in TRACED]
+    files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, formats, any_size=True)
     others = [maps(3, (7, 13), (13, 26)), maps(2, (200, 150), (400, 300))]
     # A program of torch.export keeps the conditions of its example: no size of 1, and padding on the same sides.
     edges = [maps(1, (1, 1), (2, 2)), maps(1, (3, 4), (7, 9))]
