@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from export_tests.formats import TRACED, Flat, assert_files_compute, at_least, write_files
-from helpers import perturbed, slow
+from helpers import HAS_TORCHSCRIPT, perturbed, slow
 from weave_fusion import FusionNode, Weave, selective_scan
 
 
@@ -26,7 +26,7 @@ def long_memory(fusion):
 def test_a_long_memory_at_far_larger_and_smaller_sizes(fusion, tmp_path):
     node = Flat(long_memory(fusion))
     # From a program of torch.export, OpenVINO's converter cannot take the check of free sizes.
-    formats = [name for name in at_least(*TRACED) if name != "OpenVINO" or name in TRACED]
+    formats = [name for name in at_least(*TRACED) if name != "OpenVINO" or HAS_TORCHSCRIPT]
     files = write_files(node, maps(2, (6, 10), (12, 19)), tmp_path, formats, any_size=True)
     others = [maps(3, (7, 13), (13, 26)), maps(2, (200, 150), (400, 300))]
     # A program of torch.export keeps the conditions of its example: no size of 1, and padding on the same sides.
